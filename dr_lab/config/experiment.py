@@ -1,0 +1,86 @@
+"""The whole experiment."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dr_lab.config.data import Data, External, Preprocess
+from dr_lab.config.evaluation import Evaluation
+from dr_lab.config.section import Many, Named, Section, Text, unique
+from dr_lab.config.training import Backbone, Head, Inference, Pretrain, Training
+from dr_lab.errors import suggestion
+
+BASELINE = "none"
+FIRST_STRATEGIES: list[Named] = [
+    *(BASELINE, "augment_to_balance", "class_weights", "undersample"),
+    *("smote", "smote_geometric", "fn_penalty"),
+]
+# The sets that dr-lab names itself.
+HELD_OUT, TRAINING, VALIDATION, TEST = "held_out", "training", "validation", "test"
+MAIN, PRETRAIN, MONITOR = "data", "pretrain", "monitor"
+
+
+class Wandb(Section):
+    project: Text = Field("dr-lab", pattern=r"^[^/\\#?%:]{1,128}$")
+    entity: Text | None = None
+    tags: Many[Annotated[Text, Field(min_length=1, max_length=64)]] = Field(default_factory=list)
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+
+
+class BlendMember(Section):
+    backbone: str
+    run: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, entry: Any) -> Any:
+        return {"backbone": entry} if isinstance(entry, str) else entry
+
+
+class Sweep(Section):
+    grid: dict[str, Annotated[Many[Any], Field(min_length=1)]] = Field(min_length=1)
+    sample: Annotated[int, Field(ge=1)] | None = None
+    seed: int = Field(0, ge=0)
+
+
+class Experiment(Section):
+    name: Text
+    description: str = ""
+    data: Data
+    external: dict[Text, External] = Field(default_factory=dict)
+    monitor: Path | None = None
+    preprocess: Preprocess = Preprocess()
+    augmentation: Many[Named] | None = None
+    backbones: Many[Backbone] = Field([Backbone(name="efficientnet_b0")], min_length=1)
+    blends: dict[Text, Annotated[list[BlendMember], Field(min_length=2)]] = Field(default_factory=dict)
+    head: Head = Head()
+    plugins: Many[str] = Field(default_factory=list)
+    strategies: Many[Named] = FIRST_STRATEGIES
+    pretrain: Pretrain | None = None
+    training: Training = Training()
+    inference: Inference = Inference()
+    evaluation: Evaluation = Evaluation()
+    sweep: Sweep | None = None
+    wandb: Wandb = Wandb()
+    output: Path
+
+    @model_validator(mode="after")
+    def _blocks_agree(self) -> Self:
+        backbones = [backbone.name for backbone in self.backbones]
+        unique([f"the backbone or blend {name}" for name in (*backbones, *self.blends)])
+        for blend, members in self.blends.items():
+            for name in (member.backbone for member in members if not member.run):
+                if name not in backbones:
+                    raise ValueError(f"blends.{blend}: '{name}' is not in backbones. {suggestion(name, backbones)}")
+        taken = (HELD_OUT, TRAINING, VALIDATION, MAIN, PRETRAIN, MONITOR, *[TEST] * bool(self.evaluation.test))
+        for name in self.external:
+            if name in taken or ":" in name:
+                raise ValueError(f"external: '{name}' cannot name an external set; choose another name")
+        if self.training.blocks and self.training.mode == "frozen":
+            raise ValueError("training.blocks trains part of the backbone, so it needs training.mode=finetune")
+        if self.data.split and self.evaluation.split == "holdout":
+            raise ValueError("data.split already gives the split; remove evaluation.split")
+        if self.evaluation.test and (self.data.split or self.evaluation.split != "kfold"):
+            raise ValueError("evaluation.test sets images aside from a k-fold split; it cannot join another kind")
+        return self

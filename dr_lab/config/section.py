@@ -1,0 +1,80 @@
+"""What every block of an experiment file has in common."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from dr_lab.errors import DrLabError, suggestion
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if given is None:
+            return {}
+        if isinstance(given, dict):
+            known = cls.model_fields
+            unknown = [str(key) for key in given if key not in known]
+            if unknown:
+                hints = [suggestion(key, known) if known else "It takes no options." for key in unknown]
+                raise ValueError(
+                    " ".join(f"unknown key '{key}'. {hint}" for key, hint in zip(unknown, hints, strict=True))
+                )
+        return given
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) else value
+
+
+def name_and_options(entry: Any) -> tuple[str, dict[str, Any]]:
+    """Reads a list entry that is either `name` or `name: {option: value}`."""
+    if isinstance(entry, str):
+        return entry, {}
+    if isinstance(entry, dict) and len(entry) == 1:
+        [(name, options)] = entry.items()
+        if isinstance(options, dict | None):
+            return str(name), dict(options or {})
+    raise ValueError(f"write `name` or `name: {{option: value}}`, not {entry!r}")
+
+
+def _as_named(entry: Any) -> Any:
+    name, options = name_and_options(entry)
+    return {name: options} if options else name
+
+
+def unique(values: Any) -> Any:
+    items = list(values) if isinstance(values, Iterable) else []
+    repeated = [item for place, item in enumerate(items) if item in items[:place]]
+    if repeated:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return values
+
+
+Item = TypeVar("Item")
+Many = Annotated[list[Item], BeforeValidator(as_list)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Named = Annotated[str | dict[str, dict[str, Any]], BeforeValidator(_as_named)]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], given: Any, where: str) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        lines = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"]))
+            message = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] not in ("value_error", "missing"):
+                message += f", not {str(fault['input'])[:80]!r}"
+            lines.append(f"{where}: {key}: {message}" if key else f"{where}: {message}")
+        raise DrLabError("\n".join(lines)) from None

@@ -1,0 +1,71 @@
+"""The `backbones`, `head`, `pretrain`, `training` and `inference` blocks. docs/experiments.md explains each key."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from dr_lab.config.data import Data, Size
+from dr_lab.config.section import Many, Section, name_and_options
+
+Count = Annotated[int, Field(ge=1)]
+
+
+class Backbone(Section):
+    name: str
+    model: str | None = None
+    weights: str = "pretrained"
+    size: Size | None = None
+    features: Literal["pooled", "map"] = "pooled"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_entry(cls, entry: Any) -> Any:
+        if isinstance(entry, dict) and "name" in entry:
+            return entry
+        name, options = name_and_options(entry)
+        return {"name": name, **options}
+
+
+class Head(Section):
+    hidden: Many[Annotated[int, Field(ge=1, le=16_384)]] = Field(default_factory=list)
+    dropout: float = Field(0.0, ge=0, lt=1)
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+
+class Training(Section):
+    mode: Literal["frozen", "finetune"] = "frozen"
+    epochs: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    accumulate: Count = 1
+    optimizer: Literal["adam", "adamw", "sgd"] | None = None
+    lr: Annotated[float, Field(gt=0)] | None = None
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(0.01, ge=0)
+    schedule: Literal["cosine", "step", "constant"] = "cosine"
+    step_every: Count = 5
+    step_factor: float = Field(0.5, gt=0, le=1)
+    patience: Count = 10
+    stop_metric: str = "auc"
+    budget: Literal["equal", "natural"] = "equal"
+    trials: Annotated[int, Field(ge=1, le=100)] | None = None
+    rounds: Count = 1
+    blocks: Count | None = None
+    keep_if: dict[str, float] = Field(default_factory=dict)
+    views: int = Field(2, ge=0, le=64)
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    devices: Count = 1
+    nodes: Count = 1
+    precision: Literal["auto", "full", "bf16", "fp16"] = "auto"
+    workers: Annotated[int, Field(ge=0)] | None = None
+
+
+class Pretrain(Section):
+    data: Data
+    epochs: Count | None = None
+    lr: Annotated[float, Field(gt=0)] | None = None
+
+
+class Inference(Section):
+    flips: Many[Literal["horizontal", "vertical", "both"]] = Field(default_factory=list)
+    average: Literal["probabilities", "votes"] = "probabilities"
+    folds: Literal["ensemble", "median"] | None = None

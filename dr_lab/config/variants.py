@@ -1,0 +1,58 @@
+"""The variants of a sweep: the experiment, once for each setting of the varied keys."""
+
+import itertools
+import math
+import random
+from pathlib import PurePath
+from typing import Any
+
+from dr_lab.config.experiment import Experiment
+from dr_lab.config.loading import load_experiment, merged, nested
+from dr_lab.errors import DrLabError
+
+MAX_VARIANTS = 1000
+BEST = "best"
+# One report needs one question, so what is measured cannot vary.
+_FIXED = (
+    *("name", "output", "sweep", "wandb", "evaluation.metric", "evaluation.score", "evaluation.margin"),
+    *("evaluation.at_specificity", "evaluation.at_prevalence", "evaluation.per_patient"),
+)
+
+
+def variants_of(experiment: Experiment) -> dict[str, Experiment]:
+    """By name. Outside a sweep there is one, whose name is empty."""
+    if not (sweep := experiment.sweep):
+        return {"": experiment}
+    for key in sweep.grid:
+        if any(f"{key}.".startswith(f"{fixed}.") or fixed.startswith(f"{key}.") for fixed in _FIXED):
+            raise DrLabError(f"sweep.grid: {key} is shared by all variants, so it cannot vary. Use separate runs.")
+    total = math.prod(map(len, sweep.grid.values()))
+    if min(total, sweep.sample or total) > MAX_VARIANTS:
+        raise DrLabError(f"sweep.grid has {total:,} variants, over the limit of {MAX_VARIANTS}. Set sweep.sample.")
+    chosen = sorted(random.Random(sweep.seed).sample(range(total), min(total, sweep.sample or total)))
+
+    variants: dict[str, Experiment] = {}
+    for number in chosen:
+        setting = {}
+        for key, values in reversed(sweep.grid.items()):
+            number, place = divmod(number, len(values))
+            setting[key] = values[place]
+        given = experiment.model_dump(mode="json") | {"sweep": None}
+        for key, value in setting.items():
+            given = merged(given, nested(key, value))
+        name = " ".join(f"{key}={_shown(setting[key])}" for key in sweep.grid)
+        names = itertools.chain([name], (f"{name} ({count})" for count in itertools.count(2)))
+        try:
+            variants[next(name for name in names if name not in variants)] = load_experiment(given)
+        except DrLabError as error:
+            raise DrLabError(f"sweep.grid, at {name}: {error}") from None
+    return variants
+
+
+def _shown(value: Any) -> str:
+    """Variant names go to W&B, so a path shows only its last part."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_shown, value)) + "]"
+    return PurePath(value).name if isinstance(value, str) else str(value)

@@ -1,0 +1,52 @@
+"""Errors that are the user's to mend. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DrLabError(Exception):
+    """A message that names the cause and the mend."""
+
+
+class ListedError(DrLabError):
+    """Several kinds of fault at once, each with every row that has it."""
+
+    def __init__(self, faults: dict[str, list[str]]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def text(self, rows_each: int | None = None) -> str:
+        lines = []
+        for heading, rows in self.faults.items():
+            shown = rows[:rows_each]
+            lines += [f"{heading} ({len(rows)})", *(f"  {row}" for row in shown)]
+            if len(shown) < len(rows):
+                lines.append(f"  ... and {len(rows) - len(shown)} more")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.text()
+
+
+class Faults:
+    """Collects faults, so that one message can list them all."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, list[str]] = {}
+
+    def add(self, heading: str, row: str) -> None:
+        self._found.setdefault(heading, []).append(row)
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise ListedError(self._found)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The nearest known word, or all of them when none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if near:
+        return f"Did you mean '{by_lower_case[near[0]]}'?"
+    names = list(by_lower_case.values())
+    return f"Choose from: {', '.join(names[:40])}{', ...' * (len(names) > 40)}."
