@@ -1,0 +1,34 @@
+"""Fetches a public data set into the cache, once."""
+
+import hashlib
+import http.client
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+from dr_lab.config.data import Download
+from dr_lab.console import progress, say
+from dr_lab.errors import DrLabError
+from dr_lab.files import atomic, cache_folder
+
+
+def fetch(download: Download) -> Path:
+    path = cache_folder("downloads", download.md5) / Path(urllib.parse.urlsplit(download.url).path).name
+    if path.is_file():
+        return path
+    say(f"Downloading {download.url}")
+    mend = "Try again, or fetch it yourself and set data.root to the file."
+    checksum = hashlib.md5(usedforsecurity=False)
+    with atomic(path) as partial, partial.open("wb") as file:
+        try:
+            with urllib.request.urlopen(download.url, timeout=60) as response:
+                with progress("Downloading (kB)", int(response.headers.get("Content-Length", 0)) // 1000) as advance:
+                    while chunk := response.read(1 << 18):
+                        file.write(chunk)
+                        checksum.update(chunk)
+                        advance(len(chunk) / 1000)
+        except (OSError, http.client.HTTPException) as error:
+            raise DrLabError(f"{download.url} could not be downloaded ({error}). {mend}") from None
+        if checksum.hexdigest() != download.md5:
+            raise DrLabError(f"{download.url} arrived with MD5 {checksum.hexdigest()}, not {download.md5}. {mend}")
+    return path

@@ -1,0 +1,91 @@
+"""Finds image files, and the file that an id in a table means."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from dr_lab.data.sources.tables import TABLE_SUFFIXES, normal
+from dr_lab.errors import DrLabError
+
+MAX_FILES = 2_000_000
+IMAGE_SUFFIXES = frozenset((".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".dcm", ".dicom"))
+# Any other file is taken for an image, so that one with an odd name is read or refused, never passed over.
+_OTHER_SUFFIXES = frozenset(
+    (
+        *TABLE_SUFFIXES,
+        *(".json", ".xml", ".yaml", ".yml", ".md", ".html", ".pdf", ".docx", ".ini", ".db", ".log", ".lnk"),
+        *(".zip", ".gz", ".tar", ".7z", ".npz", ".py", ".ipynb", ".safetensors"),
+    )
+)
+
+
+def is_stray(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in ("__macosx", "@eadir", "dicomdir", "license", "readme")
+
+
+def visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_stray(path.name))
+
+
+def walk_images(root: Path) -> Iterator[str]:
+    """The paths below `root`, with forward slashes, of all that may be images."""
+    count = 0
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=refuse):
+        here = Path(folder)
+        real = here.resolve()
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if not is_stray(name) and not real.is_relative_to((here / name).resolve())  # a link back up
+        )
+        count += len(names)
+        if count > MAX_FILES:
+            raise DrLabError(f"{root} holds over {MAX_FILES:,} files. Point data.images at the images' folder.")
+        prefix = "" if here == root else here.relative_to(root).as_posix() + "/"
+        for name in sorted(names):
+            if not is_stray(name) and _split_suffix(name.lower())[1] not in _OTHER_SUFFIXES:
+                yield prefix + name
+
+
+def _split_suffix(name: str) -> tuple[str, str]:
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, dot + suffix) if dot else (name, "")
+
+
+def bare_id(name: str) -> str:
+    """An id or path as it is compared: in lower case, and with no image extension."""
+    name = normal(name.replace("\\", "/"))
+    stem, suffix = _split_suffix(name)
+    return stem if suffix in IMAGE_SUFFIXES else name
+
+
+class ImageIndex:
+    """Matches ids to files, with or without extension, in any letter case and any subfolder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.files = list(walk_images(root))
+        # Under every ending of its path, so that a name that each patient's folder repeats costs one look-up.
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        above = bare_id(root.as_posix()).split("/")
+        self._above = {"/".join(above[start:]) + "/" for start in range(len(above))}
+        for file in self.files:
+            parts = bare_id(file).split("/")
+            for start in range(len(parts)):
+                self._by_ending["/".join(parts[start:])].append(file)
+
+    def find(self, image_id: str) -> list[str]:
+        wanted = bare_id(image_id).removeprefix("./")
+        found = self._by_ending.get(wanted, [])
+        if not found and "/" in wanted:  # an id may start with the root's own name, or its whole path
+            prefix = max((above for above in self._above if wanted.startswith(above)), key=len, default="")
+            found = self._by_ending.get(wanted.removeprefix(prefix), [])
+        if len(found) > 1:
+            suffix = _split_suffix(image_id.lower())[1]
+            found = [file for file in found if _split_suffix(file.lower())[1] == suffix] or found
+        return [f"{self.root}/{file}" for file in found]

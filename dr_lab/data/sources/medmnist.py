@@ -1,0 +1,35 @@
+"""Unpacks a MedMNIST archive into the cache, as a folder per class under train, val and test."""
+
+import zipfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+from filelock import FileLock
+
+from dr_lab.errors import DrLabError
+from dr_lab.files import cache_folder
+from dr_lab.keys import file_digest
+
+
+def unpack_medmnist(archive: Path) -> Path:
+    folder = cache_folder("medmnist", file_digest(archive))
+    with FileLock(folder / ".lock"):
+        if not (folder / ".done").exists():
+            try:
+                with np.load(archive) as arrays:
+                    for part in ("train", "val", "test"):
+                        _write(archive, arrays[f"{part}_images"], arrays[f"{part}_labels"], folder / part)
+            except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+                raise DrLabError(f"{archive} is not a whole MedMNIST archive ({error}).") from None
+            (folder / ".done").touch()
+    return folder
+
+
+def _write(archive: Path, images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
+    if labels.size != len(images) or images.shape[3:] not in ((), (3,)):
+        raise DrLabError(f"{archive} holds volumes or several labels an image. dr-lab needs 2-D images with one.")
+    for number, (image, label) in enumerate(zip(images, labels.ravel(), strict=True)):
+        path = folder / str(label) / f"{number:06d}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        cv2.imencode(".png", image[..., ::-1] if image.ndim == 3 else image)[1].tofile(path)

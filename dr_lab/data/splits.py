@@ -1,0 +1,144 @@
+"""Splits groups of images into training, inner validation and held-out rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from dr_lab.classes import Classes
+from dr_lab.config.evaluation import Evaluation
+from dr_lab.errors import DrLabError, Faults
+
+MAX_FOLDS = 100
+
+
+@dataclass(frozen=True)
+class Split:
+    train: np.ndarray
+    validation: np.ndarray
+    held_out: np.ndarray
+
+
+@dataclass(frozen=True)
+class Splits:
+    by_fold_and_seed: dict[tuple[int, int], Split]
+    fold_names: list[str]
+    test: np.ndarray  # set aside from every fold
+    method: str
+
+
+def deal(labels: np.ndarray, groups: np.ndarray, shares: Sequence[float], rng: np.random.Generator) -> np.ndarray:
+    """Gives each row a part, keeping groups whole and every class as near to the shares as it can.
+
+    Groups with the rarest class go first, each to the part that has least of that class for its share.
+    """
+    group_of = pd.factorize(groups)[0]
+    counts = np.zeros((group_of.max() + 1, labels.max() + 1), int)
+    np.add.at(counts, (group_of, labels), 1)
+    totals = counts.sum(0)
+    rarest = np.where(counts > 0, totals, totals.sum() + 1).argmin(1)
+    order = np.lexsort((rng.random(len(counts)), -counts.sum(1), rarest, totals[rarest]))
+
+    parts = range(len(shares))
+    held = [[0] * counts.shape[1] for _ in parts]
+    part_of = np.empty(len(counts), int)
+    for group, label, row in zip(order.tolist(), rarest[order].tolist(), counts[order].tolist(), strict=True):
+        part = min(parts, key=lambda part: (held[part][label] / shares[part], sum(held[part]) / shares[part]))
+        held[part] = [old + new for old, new in zip(held[part], row, strict=True)]
+        part_of[group] = part
+    return part_of[group_of]
+
+
+def set_aside(rows: pd.DataFrame, share: float, *seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    aside = _dealt(rows, (1 - share, share), *seed) == 1
+    return rows[~aside], rows[aside]
+
+
+def _dealt(rows: pd.DataFrame, shares: Sequence[float], *seed: int) -> np.ndarray:
+    return deal(rows.target.to_numpy(), rows.group.to_numpy(), shares, np.random.default_rng(seed))
+
+
+def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, column: str | None) -> Splits:
+    """`rows` has image, target, group and part; its index numbers the rows."""
+    given = bool(column) or evaluation.split == "official"
+    validation = test = rows[:0]
+    if given:
+        _check_parts(rows, column)
+        names = sorted(rows.part.unique(), key=lambda name: (len(name), name) if name.isdigit() else (0, name))
+        if set(names) <= {"train", "val", "test"}:
+            names = ["test" if "test" in names else "val"]
+            validation = rows[(rows.part == "val") & (names == ["test"])]
+        held_out = [rows.part == name for name in names]
+        method = "the official split" if not column else f"the parts in the column '{column}'"
+    else:
+        kfold = evaluation.split == "kfold"
+        _check_counts(rows, classes, (max(evaluation.folds, 3) if kfold else 3) + bool(evaluation.test))
+        if evaluation.test:
+            rows, test = set_aside(rows, evaluation.test, evaluation.split_seed, 0)
+        shares = [1.0] * evaluation.folds if kfold else [evaluation.holdout, 1 - evaluation.holdout]
+        fold_of = _dealt(rows, shares, evaluation.split_seed, 1)
+        held_out = [fold_of == fold for fold in range(evaluation.folds if kfold else 1)]
+        names = [str(fold) for fold in range(len(held_out))]
+        method = f"stratified {evaluation.folds}-fold cross-validation" if kfold else (
+            f"a stratified {evaluation.holdout:.0%} hold-out split"
+        )
+
+    splits = {}
+    for fold, is_held_out in enumerate(held_out):
+        rest = rows.loc[~is_held_out, ["target", "group"]].drop(validation.index)
+        for seed in evaluation.seeds:
+            # Each seed has its own validation rows, so that their luck averages out and shows as seed noise.
+            train, inner = (
+                (rest, validation)
+                if len(validation)
+                else set_aside(rest, evaluation.validation, evaluation.split_seed, 2, fold, seed)
+            )
+            _check_roles({"training": train, "inner validation": inner}, classes, names[fold])
+            splits[fold, seed] = Split(*(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out])))
+    return Splits(splits, names, test.index.to_numpy(), method)
+
+
+def _check_counts(rows: pd.DataFrame, classes: Classes, needed: int) -> None:
+    faults = Faults()
+    for number, name in enumerate(classes.names):
+        groups = rows.group[rows.target == number]
+        if groups.nunique() < needed:
+            faults.add(
+                f"Classes too small for this split, which needs {needed} patients or distinct images of each. "
+                "Use fewer folds, merge them with data.map, or drop them with data.ignore",
+                f"class {name}: {len(groups)} images in {groups.nunique()} groups",
+            )
+    faults.raise_if_any()
+
+
+def _check_roles(roles: dict[str, pd.DataFrame], classes: Classes, fold: str) -> None:
+    faults = Faults()
+    for role, rows in roles.items():
+        for name, count in zip(classes.names, classes.count(rows.target.to_numpy()), strict=True):
+            if not count:
+                faults.add(
+                    "Classes too small for this split. Use fewer folds, merge them with data.map, "
+                    "or drop them with data.ignore",
+                    f"class {name}: none in the {role} rows of fold {fold}",
+                )
+    faults.raise_if_any()
+
+
+def _check_parts(rows: pd.DataFrame, column: str | None) -> None:
+    names = set(rows.part)
+    roles = names & {"train", "val", "test"}
+    if not 2 <= len(names) <= MAX_FOLDS or "" in names or (roles and (roles != names or "train" not in roles)):
+        source = f"The column '{column}'" if column else "The official split"
+        raise DrLabError(
+            f"{source} has the parts: {', '.join(sorted(names)[:10]) or 'none'}. It needs train with val or test, "
+            f"or else 2 to {MAX_FOLDS} folds or sites. Correct it, or use evaluation.split=kfold with no data.split."
+        )
+    faults = Faults()
+    for _, members in rows[rows.groupby("group").part.transform("nunique") > 1].groupby("group"):
+        faults.add(
+            "Patients or duplicate images that lie in two parts. Move each into one part, "
+            "or list the images to drop in data.exclude",
+            ", ".join(members.image + " (" + members.part + ")"),
+        )
+    faults.raise_if_any()
