@@ -1,0 +1,152 @@
+"""The `tuned` decision rule, fitted on inner validation alone."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dr_lab.analysis.calibration import fit_calibration, log_of, recalibrated
+from dr_lab.analysis.metrics import Metrics, direction, rate_counts, ratio, two_by_two
+from dr_lab.classes import Classes
+from dr_lab.errors import DrLabError
+
+MOST_CANDIDATES = 600
+SWEEPS = 4
+# How far a row's label is replaced by its recalibrated probabilities. With hard labels alone, a cut
+# point chases the few rows beside it.
+SOFTNESS = 0.5
+ONE_SIDED = ("sensitivity", "specificity", "ppv", "npv")
+
+Objective = Callable[[np.ndarray], np.ndarray]
+
+
+def decide(probabilities: np.ndarray, rule: np.ndarray, classes: Classes) -> np.ndarray:
+    """`rule` holds cut points on the expected grade (for two classes, on the positive one's probability),
+    or for unordered classes an offset for each log probability."""
+    if classes.ordered:
+        return np.argsort(classes.severity)[np.searchsorted(rule, probabilities @ classes.severity, "right")]
+    return (log_of(probabilities) + rule).argmax(1)
+
+
+def objective_name(metrics: Metrics) -> str:
+    metric = metrics.evaluation.metric
+    return str(metric) if metric in metrics.of_decisions else "balanced_accuracy"
+
+
+def check_aim(metrics: Metrics) -> None:
+    aim, classes, name = metrics.evaluation.decision, metrics.classes, objective_name(metrics)
+    terms = [term for term in metrics.evaluation.score if term in metrics.of_decisions] if name == "score" else [name]
+    if len(terms) == 1 and terms[0].split("[")[0].removesuffix("_at_prevalence") in ONE_SIDED:
+        other = {"sensitivity": aim.specificity, "specificity": aim.sensitivity}.get(terms[0])
+        if not (other or aim.cut_points or (terms[0] in ("ppv", "npv") and (aim.sensitivity or aim.specificity))):
+            raise DrLabError(
+                f"evaluation.metric: {terms[0]} alone is no objective, since one extreme threshold always wins it. "
+                "Use balanced_accuracy or f1, or hold the other side with evaluation.decision, "
+                "such as {specificity: 0.9}."
+            )
+    if aim.cut_points and (not classes.ordered or len(aim.cut_points) != len(classes) - 1):
+        raise DrLabError("evaluation.decision.cut_points needs ordered classes, and one cut between each two.")
+    edges = np.count_nonzero(np.diff(classes.is_positive))
+    if (aim.sensitivity or aim.specificity or aim.cost_ratio) and classes.ordinal and edges > 1:
+        raise DrLabError("evaluation.decision needs the positive grades to lie at one end. Change data.positive.")
+
+
+def describe_aim(metrics: Metrics) -> str:
+    aim = metrics.evaluation.decision
+    if aim.cut_points:
+        return f"fixed at {', '.join(f'{cut:g}' for cut in aim.cut_points)}"
+    goal = f"the best {objective_name(metrics).replace('_', ' ')}"
+    for name in ("sensitivity", "specificity"):
+        if target := getattr(aim, name):
+            goal = f"a {name} of at least {target:g}"
+    if aim.cost_ratio:
+        goal = f"the least cost, a missed positive costing {aim.cost_ratio:g} false alarms"
+    return f"fitted on inner validation for {goal}"
+
+
+def fit_rule(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> np.ndarray:
+    classes, aim = metrics.classes, metrics.evaluation.decision
+    if aim.cut_points:
+        return np.array(aim.cut_points)
+    targets = np.eye(len(classes))[labels]
+    if not (aim.sensitivity or aim.specificity):  # a promised rate is counted on the true labels
+        targets += SOFTNESS * (recalibrated(probabilities, fit_calibration(labels, probabilities)) - targets)
+    fit = _fit_cuts if classes.ordered else _fit_offsets
+    return fit(probabilities, targets, classes, _objective(metrics))
+
+
+def validation_score(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> float:
+    """What settings are chosen by: `evaluation.metric` under the tuned rule, with more always better."""
+    tuned = decide(probabilities, fit_rule(labels, probabilities, metrics), metrics.classes)
+    name = str(metrics.evaluation.metric)
+    return float(np.nan_to_num(direction(name) * metrics.of(labels, probabilities, tuned)[name], nan=-1e9))
+
+
+def _objective(metrics: Metrics) -> Objective:
+    aim, name = metrics.evaluation.decision, objective_name(metrics)
+
+    def objective(confusion: np.ndarray) -> np.ndarray:
+        metric = np.nan_to_num(metrics.of_confusion(confusion, name), nan=-1e3)
+        if not (aim.sensitivity or aim.specificity or aim.cost_ratio):
+            return metric
+        table = two_by_two(confusion, metrics.classes.is_positive)
+        sensitivity, specificity = (ratio(*rate_counts(table)[rate]) for rate in ONE_SIDED[:2])
+        if aim.cost_ratio:
+            gain = -(aim.cost_ratio * table[..., 1, 0] + table[..., 0, 1])
+        else:
+            held, other = (sensitivity, specificity) if aim.sensitivity else (specificity, sensitivity)
+            gain = np.where(held >= (aim.sensitivity or aim.specificity or 0) - 1e-9, other, held - 2)
+        return gain + 1e-9 * metric  # the metric settles the choices that the aim leaves open
+
+    return objective
+
+
+def _best_split(
+    margin: np.ndarray, below: np.ndarray, above: np.ndarray, targets: np.ndarray, objective: Objective
+) -> tuple[float, float]:
+    """The threshold on `margin`, between each row's two possible decisions, with the best objective."""
+    distinct = np.unique(margin)
+    candidates = np.concatenate([[distinct[0] - 1e-6], (distinct[1:] + distinct[:-1]) / 2, [distinct[-1] + 1e-6]])
+    if len(candidates) > MOST_CANDIDATES:
+        candidates = candidates[np.linspace(0, len(candidates) - 1, MOST_CANDIDATES).round().astype(int)]
+    count = targets.shape[1]
+    changes = np.zeros((len(candidates), count, count))  # by decision, then truth
+    drops_at = np.searchsorted(candidates, margin, "right")
+    np.add.at(changes[0], above, targets)
+    np.add.at(changes, (drops_at, above), -targets)
+    np.add.at(changes, (drops_at, below), targets)
+    values = objective(changes.cumsum(0).round(9).swapaxes(1, 2))
+    tied = np.flatnonzero(values >= values.max() - 1e-13)
+    return float(candidates[tied[len(tied) // 2]]), float(values.max())
+
+
+def _fit_cuts(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, objective: Objective) -> np.ndarray:
+    """Coordinate ascent, from the cuts that give each grade its true share."""
+    grade, class_at = probabilities @ classes.severity, np.argsort(classes.severity)
+    cuts = np.quantile(grade, targets.mean(0)[class_at].cumsum()[:-1].clip(0, 1))
+    for _ in range(SWEEPS):
+        before = cuts.copy()
+        for place in range(len(cuts)):
+            others = np.delete(cuts, place)
+            # A cut that passes its neighbours pushes them along.
+            below = np.searchsorted(others[:place], grade, "right")
+            above = place + 1 + np.searchsorted(others[place:], grade, "right")
+            cut, _ = _best_split(grade, class_at[below], class_at[above], targets, objective)
+            cuts = np.concatenate([np.minimum(others[:place], cut), [cut], np.maximum(others[place:], cut)])
+        if len(cuts) == 1 or (cuts == before).all():
+            break
+    return cuts
+
+
+def _fit_offsets(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, objective: Objective) -> np.ndarray:
+    """Coordinate ascent over the positive set as one, and over each class."""
+    logs, offsets, best = log_of(probabilities), np.zeros(len(classes)), -np.inf
+    for _ in range(SWEEPS):
+        before = best
+        for members in (classes.is_positive, *np.eye(len(classes), dtype=bool)):
+            inside, outside = (np.where(side, logs + offsets, -np.inf) for side in (members, ~members))
+            margin = inside.max(1) - outside.max(1)
+            shift, best = _best_split(margin, outside.argmax(1), inside.argmax(1), targets, objective)
+            offsets = offsets - shift * members
+        if best <= before:
+            break
+    return offsets

@@ -1,0 +1,132 @@
+"""Intervals and paired tests that respect patients, seeds and the overlap of folds.
+
+docs/statistics.md gives the reasons, and the simulation that the constants rest on.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+ALPHA = 0.05
+BLOCKS = 40
+# Each patient also trains the other folds' models, which leaving patients out of the scores cannot see.
+OVERLAP = 1.5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Some metrics of one learner, or their differences between two. The first axis is the metric."""
+
+    samples: np.ndarray  # the mean over seeds and folds: of all patients, then with each block of them left out
+    cells: np.ndarray  # by seed and fold
+    support: np.ndarray  # the number of images that each metric rests on
+    folds_share_rows: bool  # as on an external set
+
+    @property
+    def value(self) -> np.ndarray:
+        return self.samples[:, 0]
+
+    def __sub__(self, other: Self) -> Self:
+        support = np.fmin(self.support, other.support)
+        return replace(self, samples=self.samples - other.samples, cells=self.cells - other.cells, support=support)
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    variance: np.ndarray
+    freedom: np.ndarray
+
+    def half_width(self, alpha: float | np.ndarray = ALPHA) -> np.ndarray:
+        return stdtrit(self.freedom, 1 - alpha / 2) * np.sqrt(self.variance)
+
+    def p_value(self, difference: np.ndarray) -> np.ndarray:
+        return 2 * stdtr(self.freedom, -np.abs(difference) / np.sqrt(self.variance).clip(1e-12))
+
+
+def blocks_of(groups: np.ndarray) -> np.ndarray:
+    """Deals groups, numbered from 0, at random into the blocks that the jackknife leaves out."""
+    return np.random.default_rng(0).permutation(groups.max() + 1)[groups] % BLOCKS
+
+
+def variance_parts(estimate: Estimate) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The variance due to patients; one cell's variance over seeds; and the variance between folds."""
+    left_out = estimate.samples[:, 1:]
+    _, seeds, folds = estimate.cells.shape
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # undefined metrics stay NaN
+        patients = (left_out.shape[1] - 1) * np.nanvar(left_out, 1) if left_out.shape[1] > 1 else np.nan * estimate.value
+        over_seeds = np.nanmean(np.nanvar(estimate.cells, 1, ddof=1), 1) if seeds > 1 else np.zeros_like(patients)
+        over_folds = np.nanvar(np.nanmean(estimate.cells, 1), 1, ddof=1) if folds > 1 else np.zeros_like(patients)
+    return patients, np.nan_to_num(over_seeds), np.nan_to_num(over_folds)
+
+
+def uncertainty(estimate: Estimate) -> Uncertainty:
+    patients, over_seeds, over_folds = variance_parts(estimate)
+    _, seeds, folds = estimate.cells.shape
+    noise = over_seeds / (seeds * folds)
+    if estimate.folds_share_rows:
+        # The same patients score every fold, so folds differ by their training rows: a jackknife over those.
+        training = (over_folds - over_seeds / seeds).clip(0) * (folds - 1) ** 2 / folds
+    else:
+        # What sets folds apart beyond their patients and seeds, as when sites differ or there is one seed.
+        training = (over_folds / folds - patients - noise).clip(0)
+        patients, noise, training = OVERLAP * patients, OVERLAP * noise, OVERLAP * training
+    parts = np.stack([patients, noise, training])
+    freedoms = np.maximum([estimate.samples.shape[1] - 2, folds * (seeds - 1), folds - 1], 1)[:, None]
+    # Welch and Satterthwaite's degrees of freedom for a sum of variances.
+    freedom = (parts.sum(0) ** 2 + 1e-300) / ((parts**2 / freedoms).sum(0) + 1e-300 / freedoms[0])
+    return Uncertainty(parts.sum(0), freedom)
+
+
+def paired_uncertainty(difference: Estimate, counts_decisions: np.ndarray) -> Uncertainty:
+    """Two learners that decide a few images alike are not thereby shown equal: one image's worth of doubt stays."""
+    plain = uncertainty(difference)
+    one_image = np.where(counts_decisions, 1 / difference.support.clip(1), 0)
+    return replace(plain, variance=np.maximum(plain.variance, one_image**2))
+
+
+def interval(estimate: Estimate, is_share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For a share, Wilson's interval at the effective number of images, so that 10 of 10 is not certainty."""
+    spread, value = uncertainty(estimate), estimate.value
+    share = value.clip(0, 1)
+    with np.errstate(all="ignore"):
+        count = np.fmin(share * (1 - share) / np.where(spread.variance > 1e-20, spread.variance, np.nan), estimate.support)
+        pull = stdtrit(spread.freedom, 1 - ALPHA / 2) ** 2 / count
+        middle = (share + pull / 2) / (1 + pull)
+        half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    middle, half = np.where(is_share, middle, value), np.where(is_share, half, spread.half_width())
+    return np.minimum(middle - half, value), np.maximum(middle + half, value)
+
+
+def holm(p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Adjusted p values along the first axis, and the level at which the procedure judged each.
+
+    An interval at that level leaves out 0 exactly when the adjusted p value is under ALPHA.
+    """
+    order = np.argsort(p, 0)  # NaN goes last
+    ranked = np.take_along_axis(p, order, 0)
+    remaining = (np.isfinite(p).sum(0) - np.arange(len(p))[:, None]).clip(1)
+    adjusted = np.maximum.accumulate(ranked * remaining, 0).clip(max=1)
+    at_the_stop = np.where(adjusted >= ALPHA, remaining, 1).max(0)
+    back = np.argsort(order, 0)
+    level = ALPHA / np.maximum(remaining, at_the_stop)
+    return np.take_along_axis(adjusted, back, 0), np.take_along_axis(level, back, 0)
+
+
+def judge(
+    differences: list[Estimate], counts_decisions: np.ndarray, directions: np.ndarray, margin: float
+) -> dict[str, np.ndarray]:
+    """Difference, interval, p value and verdict, by comparison and metric. Each metric is one family."""
+    values = np.stack([difference.value for difference in differences])
+    spreads = [paired_uncertainty(difference, counts_decisions) for difference in differences]
+    spread = Uncertainty(np.stack([s.variance for s in spreads]), np.stack([s.freedom for s in spreads]))
+    p, level = holm(spread.p_value(values))
+    low, high = values - spread.half_width(level), values + spread.half_width(level)
+    verdict = np.select(
+        [(p < ALPHA) & (values * directions > 0), p < ALPHA, (low >= -margin) & (high <= margin)],
+        ["better", "worse", "equivalent"],
+        "undecided",
+    )
+    return {"difference": values, "low": low, "high": high, "p": p, "verdict": verdict}
