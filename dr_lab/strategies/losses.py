@@ -1,0 +1,89 @@
+"""Strategies that replace cross-entropy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field
+
+from dr_lab.strategies.costs import effective_number_weights
+from dr_lab.strategies.parts import Context, Loss, Rows, cross_entropy, register, weighted
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+COSINE_SCALE = 30.0
+
+
+@register("focal")
+class Focal(Loss):
+    """Turns down the loss of rows that are already right."""
+
+    gamma: float = Field(2, ge=0)
+    search = {"gamma": (2, 1, 0.5, 5)}
+    raises_recall = False
+
+    def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        plain = cross_entropy(logits, labels)
+        # The floor keeps the gradient finite at a sure answer when gamma is under 1.
+        return (-(-plain).expm1()).clamp(min=1e-12) ** self.gamma * plain
+
+
+@register("logit_adjusted")
+class LogitAdjusted(Loss):
+    """Trains with the log prior added to the logits, and predicts without it."""
+
+    tau: float = Field(1, ge=0)
+    search = {"tau": (1, 0.5, 1.5)}
+
+    def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        return cross_entropy(logits + logits.new_tensor(self.tau * np.log(context.prior)), labels)
+
+
+@register("ldam_drw")
+class LdamDrw(Loss):
+    """Asks a wider margin of rarer classes, and reweights the classes late in training."""
+
+    margin: float = Field(0.5, ge=0, le=1)
+    reweight_after: float = Field(0.6, ge=0, lt=1)
+    beta: float = Field(0.9999, ge=0, lt=1)
+    search = {"margin": (0.5, 0.3, 0.1)}
+    output = "cosine"
+
+    def starts_at(self) -> float:
+        return self.reweight_after
+
+    def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        margins = COSINE_SCALE * self.margin * (context.counts.min() / context.counts) ** 0.25
+        losses = cross_entropy(logits - logits.new_tensor(np.diag(margins))[labels], labels)
+        if context.progress < self.reweight_after:
+            return losses
+        return weighted(losses, labels, effective_number_weights(context.counts, self.beta), context)
+
+
+class ForGrades(Loss):
+    raises_recall = False
+
+    def refusal(self, rows: Rows) -> str | None:
+        return None if rows.classes.ordinal else "it needs ordered classes (data.ordinal)"
+
+
+@register("ordinal")
+class Ordinal(ForGrades):
+    """Cumulative links: one score, and a learnt cut between each two grades."""
+
+    output = "cumulative"
+
+    def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        return cross_entropy(logits, labels)
+
+
+@register("regression")
+class Regression(ForGrades):
+    """Predicts the grade as a number, with a learnt spread that gives each grade a probability."""
+
+    output = "gaussian"
+
+    def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        return -logits.gather(1, labels[:, None])[:, 0]  # the layer gives each grade's log density

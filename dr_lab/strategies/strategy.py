@@ -1,0 +1,92 @@
+"""A strategy: some parts, put together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from dr_lab.config.section import Named, name_and_options, validated
+from dr_lab.data.sampler import Draw
+from dr_lab.errors import DrLabError, suggestion
+from dr_lab.strategies import parts as kinds
+from dr_lab.strategies.parts import PARTS, Context, Part, Rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Kind = TypeVar("Kind", bound=Part)
+_ONE_EACH = {
+    kinds.Sampling: "choose the rows",
+    kinds.Mixing: "mix the batch",
+    kinds.Loss: "set the loss",
+    kinds.Start: "set the start",
+    kinds.Retraining: "retrain the head",
+    kinds.Ensemble: "train several models",
+}
+
+
+@dataclass(frozen=True)
+class Strategy:
+    parts: tuple[Part, ...] = ()
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    def one(self, kind: type[Kind]) -> Kind | None:
+        return next(iter(self.all(kind)), None)
+
+    def without(self, *dropped: type[Part]) -> Strategy:
+        return Strategy(tuple(part for part in self.parts if not isinstance(part, dropped)))
+
+    @property
+    def identity(self) -> list[Any]:
+        return [(part.name, part, part.code()) for part in self.parts]
+
+    @property
+    def output(self) -> kinds.Output:
+        loss = self.one(kinds.Loss)
+        return "kernel" if self.one(kinds.Refit) else loss.output if loss else "linear"
+
+    @property
+    def copy_augmentation(self) -> list[Named]:
+        sampling = self.one(kinds.Sampling)
+        return sampling.copy_augmentation() if sampling else []
+
+    def conflict(self) -> str | None:
+        for kind, job in _ONE_EACH.items():
+            if len(rivals := self.all(kind)) > 1:
+                return f"{rivals[0].name} and {rivals[1].name} both {job}"
+        for part in self.parts:
+            if part.needs_linear_output and self.output != "linear":
+                return f"{part.name} needs a plain linear output layer, and another part replaces that"
+        if (refit := self.one(kinds.Refit)) and len(self.parts) > 1:
+            return f"{refit.name} fits the head by its own method, so it combines with no other part"
+        return None
+
+    def draw(self, rows: Rows, once: np.random.Generator, fresh: np.random.Generator) -> Draw:
+        sampling = self.one(kinds.Sampling)
+        return sampling.draw(rows, once, fresh) if sampling else Draw.of(np.arange(len(rows.labels)))
+
+    def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        loss = self.one(kinds.Loss)
+        losses = loss.losses(logits, labels, context) if loss else kinds.cross_entropy(logits, labels)
+        for cost in self.all(kinds.Cost):
+            losses = cost.adjust(losses, logits, labels, context)
+        return losses
+
+
+def parts_of(entries: Any, where: str = "strategies") -> tuple[Part, ...]:
+    """The parts that some entries of an experiment file name."""
+    parts = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        try:
+            name, options = name_and_options(entry)
+        except ValueError as error:
+            raise DrLabError(f"{where}: {error}") from None
+        if name != "none" and name not in PARTS:
+            raise DrLabError(f"{where}: unknown strategy '{name}'. {suggestion(name, ['none', *PARTS])}")
+        part = validated(PARTS.get(name, Part), options, f"{where}: {name}")
+        parts += [part] * (name != "none")
+    return tuple(parts)
