@@ -48,7 +48,7 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
     def advance(amount: float) -> None:
         nonlocal done, last_line
         done += amount
-        if done and time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
+        if done and total and time.monotonic() - last_line > SECONDS_BETWEEN_LOG_LINES:
             last_line = time.monotonic()
             left = timedelta(seconds=round((last_line - started) * max(total - done, 0) / done))
             say(f"{title}: {done:,.0f} of {total:,.0f}, {left} left")

@@ -78,7 +78,7 @@ def validation_score(labels: np.ndarray, probabilities: np.ndarray, metrics: Met
     """What settings are chosen by: `evaluation.metric` under the tuned rule, with more always better."""
     tuned = decide(probabilities, fit_rule(labels, probabilities, metrics), metrics.classes)
     name = str(metrics.evaluation.metric)
-    return float(np.nan_to_num(direction(name) * metrics.of(labels, probabilities, tuned)[name], nan=-1e9))
+    return float(np.nan_to_num(direction(name) * metrics.of(labels, probabilities, tuned, [name])[name], nan=-1e9))
 
 
 def _objective(metrics: Metrics) -> Objective:

@@ -3,6 +3,7 @@
 An undefined value is NaN, never 0.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -148,11 +149,18 @@ class Metrics:
             return agreements(confusion, self.classes.ordinal)[name]
         return self.with_score(self.rates(confusion) | self.agreements(confusion))[name]
 
-    def of(self, labels: np.ndarray, probabilities: np.ndarray, decisions: np.ndarray) -> dict[str, float]:
+    def of(
+        self, labels: np.ndarray, probabilities: np.ndarray, decisions: np.ndarray, wanted: Collection[str]
+    ) -> dict[str, float]:
+        """The wanted metrics of one sample. This runs after every epoch, so it skips what nobody asked for."""
         confusion, whole = confusions(labels, decisions, len(self.classes)), np.ones((1, len(labels)))
-        values = self.rates(confusion) | self.agreements(confusion)
-        values |= self.ranking(labels, probabilities, whole) | self.calibration(labels, probabilities, whole)
-        return {name: float(value[0]) for name, value in self.with_score(values).items()}
+        table = two_by_two(confusion, self.classes.is_positive)
+        values = agreements(confusion, self.classes.ordinal) | {n: ratio(*f) for n, f in rate_counts(table).items()}
+        values |= self.ranking(labels, probabilities, whole) | {"log_loss": losses(labels, probabilities).mean(keepdims=True)}
+        if not values.keys() >= set(wanted) & set(self.names):
+            values |= self.rates(confusion) | self.agreements(confusion) | self.calibration(labels, probabilities, whole)
+            values = self.with_score(values)
+        return {name: float(values[name][0]) for name in wanted if name in values}
 
     @cached_property
     def of_decisions(self) -> list[str]:

@@ -16,6 +16,7 @@ BEST = "best"
 _FIXED = (
     *("name", "output", "sweep", "wandb", "evaluation.metric", "evaluation.score", "evaluation.margin"),
     *("evaluation.at_specificity", "evaluation.at_prevalence", "evaluation.per_patient"),
+    *("training.devices", "training.nodes", "training.accelerator"),
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -78,13 +78,12 @@ class ImageCache:
             self._facts.add({keys[path]: facts for path, (_, facts) in done.items()})
         return ["" if path in broken else keys[path] for path in paths], broken
 
-    def facts(self, keys: Sequence[str]) -> np.ndarray:
-        return self._facts.records[self._facts.slots(keys)]
+    def facts(self, keys: Sequence[str], field: Any) -> np.ndarray:
+        return self._facts.records[field][self._facts.slots(keys)]
 
     def images(self, keys: Sequence[str]) -> Images:
         self._pixels.refresh()  # another process may have written some of them
-        contents = self._facts.records["content"][self._facts.slots(keys)]
-        return Images(self._pixels, self._pixels.slots(keys), contents)
+        return Images(self._pixels, self._pixels.slots(keys), self.facts(keys, "content"))
 
     def _prepare(self, path: str) -> tuple[np.ndarray, np.ndarray]:
         # The margin leaves enough pixels after a recipe has cropped the border away.

@@ -1,5 +1,6 @@
 """All of an experiment's images in one table of rows: read, cached, checked and grouped."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from dr_lab.errors import DrLabError, Faults
 
 @dataclass
 class Dataset:
-    """`rows` has set, image, target, patient, part, path, key (in the cache), content (of its pixels),
+    """`rows` has set, image, label, target (its number), patient, part, path, key (in the cache), content (of its pixels),
     picture (equal for copies) and group (patients joined with copies, named after the first of them)."""
 
     rows: pd.DataFrame
@@ -75,10 +76,10 @@ def load_dataset(experiment: Experiment, size: Size) -> Dataset:
         raise
 
     # Sorted, so that the order of a table's rows changes no result.
-    parts = [manifest.rows.sort_values("image").assign(set=name) for name, manifest in manifests.items()]
+    parts = [manifest.named_rows().sort_values("image").assign(set=name) for name, manifest in manifests.items()]
     rows = pd.concat(parts).reset_index(names="listed_at")
-    _group(rows, cache.facts(rows.key.tolist()), near=experiment.data.duplicates == "near")
-    duplicates = _list_duplicates(rows, manifests)
+    _group(rows, cache, near=experiment.data.duplicates == "near")
+    duplicates = _list_duplicates(rows, stands_for)
     rows = _without_shared(rows, manifests, gated=any("monitor" in name for name in experiment.training.keep_if))
     return Dataset(rows, manifests, stands_for, preprocess, cache, duplicates)
 
@@ -125,24 +126,25 @@ def _ingest(manifest: Manifest, cache: ImageCache, skip_broken: bool, faults: Fa
         manifest.leave_out(pd.Series(["broken file" * (path in broken) for path in paths], manifest.rows.index))
 
 
-def _group(rows: pd.DataFrame, facts: np.ndarray, near: bool) -> None:
-    rows["content"] = facts["content"].astype(str)
-    rows["picture"] = find_copies(facts["content"], facts["detail"] if near else None)
+def _group(rows: pd.DataFrame, cache: ImageCache, near: bool) -> None:
+    keys = rows.key.tolist()
+    contents = cache.facts(keys, "content")
+    rows["content"] = contents.astype(str)
+    rows["picture"] = find_copies(contents, cache.facts(keys, "detail") if near else None)
     patient = pd.factorize(rows.set + "/" + rows.patient.map(normal))[0]
     picture_in_set = rows.groupby(["set", "picture"]).ngroup().to_numpy()
     rows["group"] = rows.patient.groupby(joined(patient, picture_in_set)).transform("first")
 
 
-def _list_duplicates(rows: pd.DataFrame, manifests: dict[str, Manifest]) -> pd.DataFrame:
+def _list_duplicates(rows: pd.DataFrame, two_label_sets: Iterable[str]) -> pd.DataFrame:
     copies = rows[rows.picture.duplicated(keep=False)]
     copies = copies.assign(
         picture=pd.factorize(copies.picture)[0],
-        label=[manifests[row.set].classes.names[row.target] if row.target >= 0 else "" for row in copies.itertuples()],
-        exact=copies.content.duplicated(keep=False),
+        identical=np.where(copies.content.duplicated(keep=False), pd.factorize(copies.content)[0], -1),
     )
-    labelled = copies.label.mask(copies.label == "")
+    labelled = copies.label.mask((copies.label == "") | copies.set.isin(list(two_label_sets)))
     copies["conflict"] = labelled.groupby(copies.picture).transform("nunique") > 1
-    return copies.sort_values("picture", kind="stable")[["picture", "set", "image", "label", "exact", "conflict"]]
+    return copies.sort_values("picture", kind="stable")[["picture", "set", "image", "label", "identical", "conflict"]]
 
 
 def _without_shared(rows: pd.DataFrame, manifests: dict[str, Manifest], gated: bool) -> pd.DataFrame:

@@ -26,6 +26,7 @@ class Splits:
     fold_names: list[str]
     test: np.ndarray  # set aside from every fold
     method: str
+    has_own_validation: bool  # given with the data, and so the same for every seed
 
 
 def deal(labels: np.ndarray, groups: np.ndarray, shares: Sequence[float], rng: np.random.Generator) -> np.ndarray:
@@ -96,7 +97,7 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
             )
             _check_roles({"training": train, "inner validation": inner}, classes, names[fold])
             splits[fold, seed] = Split(*(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out])))
-    return Splits(splits, names, test.index.to_numpy(), method)
+    return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0)
 
 
 def _check_counts(rows: pd.DataFrame, classes: Classes, needed: int) -> None:

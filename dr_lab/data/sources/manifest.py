@@ -35,6 +35,10 @@ class Manifest:
         self.left_out += list(zip(self.rows.image[gone], reasons[gone], strict=True))
         self.rows = self.rows[~gone]
 
+    def named_rows(self) -> pd.DataFrame:
+        """With each label spelt as its class is."""
+        return self.rows.assign(label=self.rows.target.map(dict(enumerate(self.classes.names)) | {-1: ""}))
+
     def describe(self) -> str:
         labels = self.rows.target.to_numpy()
         text = f"{len(labels):,} images ({self.layout.name} layout)"

@@ -1,0 +1,77 @@
+"""The audit of a data set. Its summary holds counts alone; the lists with ids are files of their own."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dr_lab.audit.shortcuts import FOLDS, MOST_IMAGES, find_shortcuts
+from dr_lab.config.experiment import MAIN
+from dr_lab.csvs import write_csv
+from dr_lab.data.dataset import Dataset
+from dr_lab.files import cache_folder, write_json
+from dr_lab.keys import code_version, key_of
+
+LEAST_CONTRAST = 1.5
+
+
+def audit(dataset: Dataset) -> dict[str, Any]:
+    sets = {}
+    for name, manifest in dataset.manifests.items():
+        rows = dataset.rows[dataset.rows.set == name]
+        sets[name] = {
+            "images": len(rows),
+            "groups": rows.group.nunique(),
+            "has_patients": manifest.has_patients,
+            "counts": {label: int((rows.label == label).sum()) for label in manifest.classes.names},
+            "left_out": Counter(reason for _, reason in manifest.left_out),
+        }
+    copies = dataset.duplicates.groupby("picture")
+    exact = dataset.duplicates[dataset.duplicates.identical >= 0].groupby("identical")
+    return {
+        "sets": sets,
+        "duplicates": {
+            "groups": copies.ngroups,
+            "files": len(dataset.duplicates),
+            "conflicts": int(copies.conflict.any().sum()),
+            "across_sets": int((copies.set.nunique() > 1).sum()),
+            "exact_groups": exact.ngroups,
+            "exact_files": int(exact.size().sum()),
+            "exact_conflicts": int((exact.label.nunique() > 1).sum()),
+        },
+        "doubtful": Counter(doubtful_images(dataset).problem),
+        "shortcuts": _shortcuts(dataset),
+    }
+
+
+def doubtful_images(dataset: Dataset) -> pd.DataFrame:
+    """Blank images, and those of which a fundus recipe's crop left much dark."""
+    keys = dataset.rows.key.tolist()
+    contrast, outline = (dataset.cache.facts(keys, field) for field in ("contrast", "outline"))
+    failed = (outline[:, 1].mean(1) < 0.5 * 255) & dataset.cache.recipe.has("crop_eye", "trim")
+    problem = np.select([contrast < LEAST_CONTRAST, failed], ["blank", "failed crop or very dark"], "")
+    return dataset.rows.assign(problem=problem).loc[problem != "", ["set", "image", "problem"]]
+
+
+def save_lists(dataset: Dataset, folder: Path) -> None:
+    left_out = [(name, *row) for name, manifest in dataset.manifests.items() for row in manifest.left_out]
+    duplicates = dataset.duplicates.assign(identical=dataset.duplicates.identical >= 0)
+    write_csv(folder / "audit" / "duplicates.csv", duplicates)
+    write_csv(folder / "audit" / "doubtful.csv", doubtful_images(dataset))
+    write_csv(folder / "audit" / "left_out.csv", pd.DataFrame(left_out, columns=["set", "image", "reason"], dtype=str))
+
+
+def _shortcuts(dataset: Dataset) -> list[dict]:
+    rows = dataset.rows[dataset.rows.set == MAIN]
+    rows = rows.sample(min(len(rows), MOST_IMAGES), random_state=0)
+    if rows.group.nunique() < FOLDS:
+        return []
+    inputs = rows[["key", "content", "target", "group"]].to_numpy().tolist(), vars(dataset.classes)
+    path = cache_folder("audits") / f"{key_of(inputs, code_version('dr_lab.audit.shortcuts', 'dr_lab.data.fingerprints'))}.json"
+    if not path.exists():
+        facts = dataset.cache.facts(rows.key.tolist(), ["size", "outline", "border"])
+        write_json(path, find_shortcuts(facts, rows.target.to_numpy(), rows.group.to_numpy(), dataset.classes))
+    return json.loads(path.read_text())

@@ -1,0 +1,1 @@
+"""Backbones, heads, the one LightningModule, and the models that a run saves."""

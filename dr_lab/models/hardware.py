@@ -1,0 +1,82 @@
+"""Which device and precision a run uses."""
+
+import ctypes
+import functools
+import os
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from dr_lab import team
+from dr_lab.config.training import Training
+from dr_lab.data.cache import usable_cores
+from dr_lab.errors import DrLabError
+
+_DTYPES = {"full": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LIGHTNING = {"full": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    workers: int
+
+    @classmethod
+    def for_training(cls, training: Training) -> "Hardware":
+        keep_freed_memory()
+        found = torch.cuda.device_count()
+        if training.accelerator == "cpu" or (training.accelerator == "auto" and not found):
+            # Workers would only take cores from the network.
+            return cls(torch.device("cpu"), training.precision.replace("auto", "full"), training.workers or 0)
+        if found < training.devices:
+            raise DrLabError(
+                f"training.devices asks for {training.devices} GPU(s), and {found} can be seen. "
+                "Lower it, or set training.accelerator=cpu."
+            )
+        local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+        device = torch.device("cuda", local_rank if team.launched_size() > 1 else 0)
+        _check_usable(device)
+        mixed = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        workers = min(max(usable_cores() // training.devices - 1, 1), 12)
+        return cls(device, training.precision.replace("auto", mixed), workers if training.workers is None else training.workers)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else "CPU"
+
+    @property
+    def lightning_precision(self) -> str:
+        return _LIGHTNING[self.precision]
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != "full"
+        return torch.autocast(self.device.type, _DTYPES[self.precision] if mixed else None, enabled=mixed)
+
+
+CPU = Hardware(torch.device("cpu"), "full", 0)
+
+
+def _check_usable(device: torch.device) -> None:
+    try:
+        torch.cuda.set_device(device)
+        (torch.ones(1, device=device) + 1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise DrLabError(
+            f"There is a GPU, but this build of PyTorch cannot use it ({str(error).splitlines()[0]}). "
+            "Install a build for this GPU and driver, or set training.accelerator=cpu."
+        ) from None
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, so each CPU step would fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 2**31 - 1)

@@ -1,0 +1,133 @@
+"""Dense heads. Whatever the output layer, the softmax of its logits is the class probabilities."""
+
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dr_lab.files import atomic
+from dr_lab.strategies.losses import COSINE_SCALE
+from dr_lab.strategies.parts import Output, Weights
+
+ROWS_AT_ONCE = 4096
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)  # so that the first steps send no noise into a pretrained backbone
+        nn.init.zeros_(self.bias)
+
+
+class Cosine(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(classes, width) * 0.01)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return COSINE_SCALE * functional.linear(functional.normalize(features), functional.normalize(self.weight))
+
+
+class Cumulative(nn.Module):
+    """P(grade > k) = sigmoid(score − cut k), with cuts that stay in order."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.score = Linear(width, 1)
+        self.log_gaps = nn.Parameter(torch.zeros(classes - 2))
+
+    def forward(self, features: Tensor) -> Tensor:
+        gaps = self.log_gaps.exp()
+        cuts = functional.pad(gaps.cumsum(0), (1, 0))
+        beyond = self.score(features) - (cuts - cuts.mean())
+        # sigmoid(a) − sigmoid(b) = sigmoid(a) · sigmoid(−b) · (1 − exp(b − a)), which never cancels.
+        above_lower = functional.pad(functional.logsigmoid(beyond), (1, 0))
+        below_upper = functional.pad(functional.logsigmoid(-beyond), (0, 1))
+        return above_lower + below_upper + functional.pad((-(-gaps).expm1()).log(), (1, 1))
+
+
+class Gaussian(nn.Module):
+    """Each grade's log density, under a predicted mean and one learnt spread."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+        self.score = Linear(width, 1)
+        self.log_spread = nn.Parameter(torch.zeros(1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        grades = torch.arange(self.classes, device=features.device) - (self.classes - 1) / 2
+        return -0.5 * ((grades - self.score(features)) / self.log_spread.exp()) ** 2 - self.log_spread
+
+
+class Kernel(nn.Linear):
+    """Linear in the RBF kernel between the features and some support vectors."""
+
+    def __init__(self, width: int, classes: int, vectors: int) -> None:
+        super().__init__(vectors, classes)
+        self.support = nn.Buffer(torch.zeros(vectors, width))
+        self.gamma = nn.Buffer(torch.ones(1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward((-self.gamma * torch.cdist(features, self.support) ** 2).exp())
+
+
+OUTPUTS = {"linear": Linear, "cosine": Cosine, "cumulative": Cumulative, "gaussian": Gaussian}
+
+
+class Head(nn.Module):
+    def __init__(
+        self, width: int, classes: int, hidden: list[int], dropout: float = 0, kind: Output = "linear", vectors: int = 0
+    ) -> None:
+        super().__init__()
+        self.kind = kind
+        self.centre, self.scale = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+        self.offset = nn.Buffer(torch.zeros(classes))
+        widths = [width, *hidden]
+        self.hidden = nn.ModuleList(map(nn.Linear, widths, hidden))
+        self.dropout = nn.Dropout(dropout)
+        self.output = Kernel(width, classes, vectors) if kind == "kernel" else OUTPUTS[kind](widths[-1], classes)
+
+    def standardise_for(self, features: np.ndarray) -> None:
+        self.centre.data, self.scale.data = map(torch.from_numpy, standardisation(features))
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = (features - self.centre) * self.scale
+        for layer in self.hidden:
+            features = layer(self.dropout(features)).relu()
+        return self.output(self.dropout(features)) + self.offset
+
+    @torch.no_grad()
+    def probabilities(self, features: np.ndarray) -> np.ndarray:
+        """In double precision, where a sure answer does not round to exactly 1."""
+        logits = torch.cat([self(rows) for rows in torch.from_numpy(features).split(ROWS_AT_ONCE)])
+        return logits.double().softmax(1).numpy()
+
+    def weights(self) -> Weights:
+        return {name: value.cpu().numpy() for name, value in self.state_dict().items()}
+
+    @classmethod
+    def of(cls, weights: Weights, kind: Output) -> Self:
+        hidden = [len(weights[f"hidden.{i}.bias"]) for i in range(sum(n.startswith("hidden") for n in weights) // 2)]
+        head = cls(len(weights["centre"]), len(weights["offset"]), hidden, 0, kind, len(weights.get("output.support", ())))
+        head.load_state_dict({name: torch.tensor(value, dtype=torch.float32) for name, value in weights.items()})
+        return head.eval()
+
+    def save(self, path: Path) -> None:
+        with atomic(path) as partial:
+            save_file(self.weights(), partial, {"output": self.kind})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with safe_open(path, "numpy") as file:
+            return cls.of({name: file.get_tensor(name) for name in file.keys()}, file.metadata()["output"])  # noqa: SIM118
+
+
+def standardisation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and scale. A feature that barely varies in training is not blown up for an image where it does."""
+    spread = features.std(0)
+    return features.mean(0), 1 / np.maximum(spread, 0.05 * spread.mean() + 1e-30).astype(np.float32)

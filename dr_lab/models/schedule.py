@@ -1,0 +1,74 @@
+"""How long and how fast one network trains: the `training` block, with its defaults filled in."""
+
+import math
+
+from dr_lab.config.training import Head, Training
+from dr_lab.models.spec import BackboneSpec, Spec
+
+WARM_UP = 0.1
+HEAD_STEPS_AN_EPOCH = 10
+# The head's L2 penalty is this over the number of training rows, as in logistic regression with C = 0.005.
+HEAD_PENALTY = 200
+
+
+class Schedule(Spec):
+    epochs: int  # of one round
+    rounds: int
+    steps: int  # of one epoch
+    batch_size: int
+    accumulate: int
+    optimizer: str
+    lr: float
+    momentum: float
+    weight_decay: float
+    head_weight_decay: float
+    shape: str
+    step_every: int
+    step_factor: float
+    patience: int
+    stop_metric: str
+    keep_if: dict[str, float]
+
+    def rate_factor(self, step: int) -> float:
+        length = self.epochs * self.steps
+        step %= length
+        if self.shape == "step":
+            return self.step_factor ** (step // self.steps // self.step_every)
+        if self.shape == "cosine":
+            return min((step + 1) / (WARM_UP * length), 1) * (1 + math.cos(math.pi * step / length)) / 2
+        return 1.0
+
+
+def schedule_for(training: Training, head: Head, spec: BackboneSpec, rows: int, whole_network: bool) -> Schedule:
+    """`rows` counts the cell's training rows, so that every strategy gets the same answer."""
+    if whole_network:
+        # Without BatchNorm, a pretrained network is wrecked by the rate that suits the others.
+        adam_rate = 1e-3 if spec.has_batch_norm or spec.weights == "random" else 1e-4
+        epochs, batch_size, optimizer = 10, 32, training.optimizer or "adamw"
+        head_decay = training.weight_decay
+    else:
+        if training.mode == "finetune":  # the user's settings are for the network, not for a later head
+            training = Training(stop_metric=training.stop_metric, keep_if=training.keep_if)
+            head = Head()
+        epochs, optimizer, adam_rate = 30, training.optimizer or "adam", 2e-3
+        batch_size = min(max(math.ceil(rows / HEAD_STEPS_AN_EPOCH), 16), 1024)
+        head_decay = 1e-3 if head.hidden else HEAD_PENALTY / rows
+    batch_size = training.batch_size or batch_size
+    return Schedule(
+        epochs=training.epochs or epochs,
+        rounds=training.rounds,
+        steps=math.ceil(rows / batch_size),
+        batch_size=batch_size,
+        accumulate=training.accumulate,
+        optimizer=optimizer,
+        lr=training.lr or adam_rate * (10 if optimizer == "sgd" else 1),
+        momentum=training.momentum,
+        weight_decay=training.weight_decay * whole_network,
+        head_weight_decay=head_decay if head.weight_decay is None else head.weight_decay,
+        shape=training.schedule,
+        step_every=training.step_every,
+        step_factor=training.step_factor,
+        patience=training.patience,
+        stop_metric=training.stop_metric,
+        keep_if=training.keep_if,
+    )

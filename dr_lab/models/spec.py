@@ -1,0 +1,85 @@
+"""Describes backbones and finished models without loading them."""
+
+import functools
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from dr_lab.config.data import Preprocess
+from dr_lab.config.training import Backbone, Inference
+from dr_lab.errors import DrLabError
+from dr_lab.files import cache_folder, write_text
+from dr_lab.keys import code_version, file_digest, key_of
+
+SMALL_CNN = "small_cnn"
+NAMED_BACKBONES = (*(f"efficientnet_b{n}" for n in range(8)), "resnext50_32x4d", "nasnetalarge", "vgg16", SMALL_CNN)
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class BackboneSpec(Spec):
+    model: str  # timm's name, with the tag of its weights
+    weights: str  # pretrained, random, or a file's digest
+    size: tuple[int, int]
+    features: Literal["pooled", "map"]
+    width: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    parameters: int
+    has_batch_norm: bool
+
+
+class Network(Spec):
+    """A backbone and a head. Their weights lie in the run folder under these keys."""
+
+    spec: BackboneSpec
+    backbone: str
+    head: str
+    preprocess: Preprocess
+    inference: Inference
+
+
+class Joined(Spec):
+    """A weighted mean of models, or the product of a cascade's stages."""
+
+    how: Literal["mean", "product"]
+    members: list["Network | Joined"]
+    columns: list[list[int]]  # for each member and class, the member's own class, or -1 if it has no say
+    weights: list[float]
+
+
+Model = Network | Joined
+
+
+def networks_in(model: Model) -> list[Network]:
+    return [model] if isinstance(model, Network) else [leaf for member in model.members for leaf in networks_in(member)]
+
+
+def mean_of(members: list[Model], classes: int, weights: list[float] | None = None) -> Joined:
+    equal = [1 / len(members)] * len(members)
+    return Joined(how="mean", members=members, columns=[list(range(classes))] * len(members), weights=weights or equal)
+
+
+def describe(backbone: Backbone, size: tuple[int, int] | None) -> BackboneSpec:
+    """Remembered in the cache, so that planning or rerunning an experiment need not import timm."""
+    weights = backbone.weights
+    if weights not in ("pretrained", "random"):
+        if not Path(weights).is_file():
+            raise DrLabError(f"backbones: {backbone.name}: {weights} does not exist. Give a file, pretrained or random.")
+        weights = file_digest(Path(weights))
+    asked = backbone.model or backbone.name, weights, backbone.size or size, backbone.features
+    path = cache_folder("backbones") / f"{key_of(asked, _timm_version(), code_version('dr_lab.models.backbones'))}.json"
+    if not path.exists():
+        from dr_lab.models.backbones import measure
+
+        write_text(path, measure(*asked).model_dump_json())
+    return BackboneSpec.model_validate_json(path.read_bytes())
+
+
+@functools.cache
+def _timm_version() -> str:
+    return version("timm")

@@ -1,0 +1,146 @@
+"""A run folder: what lies where, and the records that later releases must still read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from dr_lab.analysis.comparison import Question
+from dr_lab.config.experiment import Experiment
+from dr_lab.config.loading import read_yaml
+from dr_lab.config.section import validated
+from dr_lab.csvs import read_csv
+from dr_lab.errors import DrLabError
+from dr_lab.models.spec import BackboneSpec, Model
+
+FORMAT = 1
+PREDICTION_TABLES = ("predictions.csv", "validation_predictions.parquet", "training_predictions.parquet")
+
+
+class Place(BaseModel):
+    """Where a cell stands in the comparison."""
+
+    variant: str
+    backbone: str
+    strategy: str
+    seed: int
+    fold: int
+
+    def __str__(self) -> str:
+        return f"{self.variant} {self.backbone} {self.strategy} fold {self.fold} seed {self.seed}".strip()
+
+
+class Fit(BaseModel):
+    """One call of the Trainer."""
+
+    name: str = ""
+    history: list[dict[str, float | None]]
+    kept_epoch: int
+    met_conditions: bool
+    steps: int
+    seconds: float
+    drawn: list[int] = []  # the rows of each class in one pass
+    copies: int = 0  # how many of them are synthetic
+
+
+class CellRecord(BaseModel):
+    """Written last, so that it marks the cell as done."""
+
+    model: Model
+    fits: list[Fit]
+    settings: str
+    seconds: float
+    runtime: float  # of predicting one image, if the score asks for it
+    hardware: str
+
+
+class Failure(BaseModel):
+    cause: str
+    log: str
+
+
+class SavedModel(Place):
+    model: Model
+    rule: list[float]
+    calibration: list[float]
+    held_out_auc: float | None
+
+
+def chosen_folds(folds: list[SavedModel], how: str | None) -> list[int]:
+    """The places of the models that speak for a learner: all of them, or the one with the median held-out AUC."""
+    ranked = sorted(range(len(folds)), key=lambda place: folds[place].held_out_auc or 0)
+    return [ranked[(len(ranked) - 1) // 2]] if how == "median" else sorted(ranked)
+
+
+class RunRecord(BaseModel):
+    format: int = FORMAT
+    question: Question
+    data_fingerprint: str
+    packages: dict[str, str]
+    backbones: dict[str, BackboneSpec]
+    facts: dict[str, Any]  # for the methods paragraph
+    audit: dict[str, Any]
+    skipped: dict[str, str]  # strategies that do not apply, and why
+    missing: list[str]  # cells that are not done
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def weights(self, key: str) -> Path:
+        return self.path / "weights" / f"{key}.safetensors"
+
+    def fit(self, key: str) -> Path:
+        return self.path / "weights" / f"{key}.json"
+
+    def cell(self, key: str) -> Path:
+        return self.path / "cells" / key
+
+    def is_done(self, key: str) -> bool:
+        return (self.cell(key) / "cell.json").exists()
+
+    def failure(self, key: str) -> Failure | None:
+        path = self.work("failures", key)
+        return Failure.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def work(self, *parts: str) -> Path:
+        """Locks, checkpoints and logs: nothing here is a result."""
+        path = self.path.joinpath("work", *parts)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _saved(self, name: str) -> Path:
+        if not (self.path / name).is_file():
+            raise DrLabError(f"{self.path} has no {name}, so it is no finished run. `dr-lab run` makes or finishes one.")
+        return self.path / name
+
+    @cached_property
+    def record(self) -> RunRecord:
+        path = self._saved("run.json")
+        try:
+            written = TypeAdapter(dict[str, Any]).validate_json(path.read_bytes())
+            if written.get("format", FORMAT) > FORMAT:
+                raise DrLabError(f"{self.path} was written by a newer dr-lab (format {written['format']}). Upgrade.")
+            return RunRecord.model_validate(written)
+        except ValidationError:
+            raise DrLabError(f"{path} is damaged. Run the experiment again to rewrite it.") from None
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        path = self._saved("config.yaml")
+        return validated(Experiment, read_yaml(path), str(path))
+
+    @cached_property
+    def models(self) -> list[SavedModel]:
+        return TypeAdapter(list[SavedModel]).validate_json(self._saved("models.json").read_bytes())
+
+    def table(self, name: str) -> pd.DataFrame:
+        path = self._saved(name)
+        try:
+            return pd.read_parquet(path) if path.suffix == ".parquet" else read_csv(path)
+        except ValueError as error:
+            raise DrLabError(f"{path} is damaged ({error}). Run the experiment again to rewrite it.") from None

@@ -1,0 +1,1 @@
+"""Plans an experiment's cells, trains them, and collects their predictions."""

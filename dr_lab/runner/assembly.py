@@ -1,0 +1,131 @@
+"""Puts together the LightningModule and DataModule for a job."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dr_lab.analysis.metrics import Metrics
+from dr_lab.data.augmentation import AugmentedImages, Augmenter
+from dr_lab.data.cache import Images
+from dr_lab.data.datamodule import DataModule, TrainingBatches, ValidationBatches
+from dr_lab.data.sampler import Sampler
+from dr_lab.models.backbones import Encoder
+from dr_lab.models.features import Augmented, FeatureBank
+from dr_lab.models.heads import Head
+from dr_lab.models.module import Classifier
+from dr_lab.runner.jobs import Job
+from dr_lab.runner.setting import Setting
+from dr_lab.strategies import Context, Resampling, Rows, Start
+
+
+@dataclass(frozen=True)
+class Assembly:
+    module: Classifier
+    data: DataModule
+    copies: int
+
+
+def augmented_images(setting: Setting, job: Job) -> AugmentedImages:
+    pipelines = setting.experiment.augmentation or [], job.strategy.copy_augmentation
+    return AugmentedImages(setting.images, *(Augmenter(entries, setting.spec.size) for entries in pipelines))
+
+
+def whole_network(setting: Setting, job: Job, start: Path | None, workers: int) -> Assembly:
+    torch.default_generator.manual_seed(job.seed)
+    encoder = Encoder(setting.spec, start)
+    if blocks := setting.experiment.training.blocks:
+        encoder.train_only_last(blocks)
+    module, sampler = _module(setting, job, job.rows, encoder, len(job.first_draw.rows))
+    data = DataModule(
+        TrainingBatches(partial(_training_images, augmented_images(setting, job), job.train), job.rows.labels),
+        ValidationBatches(partial(_validation_images, setting.images, job.validation), job.validation_labels),
+        sampler,
+        sampler.batch_size // module.schedule.accumulate,
+        workers,
+    )
+    return Assembly(module, data, np.count_nonzero(job.first_draw.copies))
+
+
+def _training_images(
+    source: AugmentedImages, rows: np.ndarray, places: np.ndarray, copies: np.ndarray, seeds: np.ndarray
+) -> np.ndarray:
+    return source(rows[places], copies, seeds)
+
+
+def _validation_images(images: Images, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return images.batch(rows[places])
+
+
+def view_slots(setting: Setting, job: Job, bank: FeatureBank) -> np.ndarray:
+    """By training row, its plain view and its augmented ones. A draw picks one of them at random."""
+    experiment = setting.experiment
+    views = experiment.training.views if experiment.augmentation and not setting.finetunes else 0
+    slots = [bank.ensure(job.train)]
+    if views:
+        view = Augmented(augmented_images(setting, job), of_copies=False)
+        slots += [bank.slots(view, job.train, np.full_like(job.train, number)) for number in range(views)]
+    return np.stack(slots, 1)
+
+
+def head_alone(setting: Setting, job: Job, bank: FeatureBank) -> Assembly:
+    slots = view_slots(setting, job, bank)
+    torch.default_generator.manual_seed(job.seed)
+    standard = bank[slots[:, 0]]
+    if resampling := job.strategy.one(Resampling):
+        # Each view is resampled apart, or a row's nearest neighbours would be its own other views.
+        views = [resampling.resample(bank[view], job.rows.labels, job.seed) for view in slots.T]
+        features, labels = (np.concatenate(column) for column in zip(*views, strict=True))
+        rows = Rows(labels, np.arange(len(labels)), job.classes)
+        module, sampler = _module(setting, job, rows, None, len(views[0][1]), len(views))
+        training = TrainingBatches(lambda places, copies, seeds: features[places], labels)
+        copies = int((job.classes.count(views[0][1]) - job.rows.counts).clip(0).sum())
+    else:
+        module, sampler = _module(setting, job, job.rows, None, len(job.first_draw.rows))
+        copy_view = Augmented(augmented_images(setting, job), of_copies=True)
+        fetch_copies(job, bank, copy_view)
+        training = TrainingBatches(partial(_training_features, bank, slots, copy_view, job.train), job.rows.labels)
+        copies = np.count_nonzero(job.first_draw.copies)
+    module.head.standardise_for(standard)
+    validation = ValidationBatches(bank.of(job.validation).__getitem__, job.validation_labels)
+    return Assembly(module, DataModule(training, validation, sampler, 4096), copies)
+
+
+def fetch_copies(job: Job, bank: FeatureBank, view: Augmented) -> None:
+    """Computes every copy that any draw of this size could hold, so that no batch waits for one."""
+    draw, labels = job.first_draw, job.rows.labels
+    most = np.zeros(len(job.classes), int)
+    np.maximum.at(most, labels[draw.rows], draw.copies)
+    places, numbers = np.nonzero(np.arange(most.max()) < most[labels, None])
+    bank.slots(view, job.train[places], numbers + 1)
+
+
+def _training_features(
+    bank: FeatureBank,
+    slots: np.ndarray,
+    copy_view: Augmented,
+    rows: np.ndarray,
+    places: np.ndarray,
+    copies: np.ndarray,
+    seeds: np.ndarray,
+) -> np.ndarray:
+    chosen = slots[places, seeds % slots.shape[1]]
+    if (is_copy := copies > 0).any():
+        chosen[is_copy] = bank.slots(copy_view, rows[places[is_copy]], copies[is_copy])
+    return bank[chosen]
+
+
+def _module(
+    setting: Setting, job: Job, rows: Rows, encoder: Encoder | None, drawn: int, views: int = 1
+) -> tuple[Classifier, Sampler]:
+    experiment, schedule = setting.experiment, setting.schedule(job, encoder is not None, drawn)
+    sampler = job.sampler(rows, schedule)
+    counts = np.maximum(job.classes.count(rows.labels[sampler.one_pass().rows]) // views, 1)
+    context = Context(counts, job.classes)
+    head = Head(setting.spec.width, len(job.classes), experiment.head.hidden, experiment.head.dropout, job.strategy.output)
+    if start := job.strategy.one(Start):
+        head.output.bias.data = torch.tensor(start.bias(context), dtype=torch.float32)  # type: ignore[union-attr]
+    metrics = Metrics(job.classes, experiment.evaluation)
+    return Classifier(encoder, head, job.strategy, context, schedule, metrics, job.seed), sampler

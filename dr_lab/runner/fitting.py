@@ -1,0 +1,167 @@
+"""Fits a job: trains what no other job has trained yet, and gives the finished model."""
+
+import shutil
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dr_lab import team
+from dr_lab.files import atomic, cache_folder, write_text
+from dr_lab.keys import key_of
+from dr_lab.models.backbones import fetch_weights, save_weights
+from dr_lab.models.features import Augmented, FeatureBank
+from dr_lab.models.hardware import CPU, Hardware
+from dr_lab.models.heads import Head, standardisation
+from dr_lab.models.inference import probabilities
+from dr_lab.models.spec import Joined, Model, Network
+from dr_lab.run_folder import Fit, RunFolder
+from dr_lab.runner import assembly
+from dr_lab.runner.jobs import Job
+from dr_lab.runner.setting import Setting
+from dr_lab.runner.trainer import OnEpoch, train
+from dr_lab.strategies import Context, Correction, Ensemble, Refit, Retraining
+
+OnFitEpoch = Callable[[str, dict[str, Any]], None]
+
+
+def published_weights(setting: Setting) -> Path:
+    """In the cache, so that a compute node without internet finds them."""
+    path = cache_folder("backbones") / f"{key_of(setting.spec)}.safetensors"
+    if not path.exists():
+        fetch_weights(setting.spec, setting.weights_source, path)
+    return path
+
+
+class Fitter:
+    def __init__(self, setting: Setting, folder: RunFolder, hardware: Hardware) -> None:
+        self.setting, self.folder, self.hardware = setting, folder, hardware
+        self._bank: tuple[str, FeatureBank] | None = None  # only the latest, since each may hold a network
+
+    def bank(self, key: str) -> FeatureBank:
+        if not self._bank or self._bank[0] != key:
+            weights = partial(self.folder.weights, key)
+            self._bank = key, FeatureBank(self.setting.spec, key, weights, self.setting.images, self.hardware)
+        return self._bank[1]
+
+    def probabilities(self, model: Model, rows: np.ndarray) -> np.ndarray:
+        return probabilities(model, rows, lambda network: self.bank(network.backbone), self.folder.weights)
+
+    def start(self) -> Path | None:
+        """The weights that a cell starts from; None if they are to be random, from the cell's own seed."""
+        setting, path = self.setting, self.folder.weights(self.setting.start_key)
+        if setting.pretraining:
+            Fitter(setting.before_pretraining, self.folder, self.hardware).network(setting.pretraining, lambda _: None)
+        elif setting.finetunes:
+            return None if setting.spec.weights == "random" else published_weights(setting)
+        elif not path.exists():  # a frozen backbone is part of the saved model
+            with atomic(path) as copy:
+                shutil.copyfile(published_weights(setting), copy)
+        return path
+
+    def share_features(self, jobs: list[Job], scored: np.ndarray) -> None:
+        """Computes a frozen backbone's features ahead of the cells, so that their time left is a fair guess."""
+        self.start()
+        if self.setting.finetunes:
+            return
+        bank = self.bank(self.setting.start_key)
+        for flip in ("", *self.setting.experiment.inference.flips):
+            bank.ensure(scored, flip)
+        for leaf in (leaf for job in jobs for leaf in job.leaves()):
+            if leaf.strategy.copy_augmentation or not leaf.strategy.parts:
+                assembly.view_slots(self.setting, leaf, bank)
+                assembly.fetch_copies(leaf, bank, Augmented(assembly.augmented_images(self.setting, leaf), True))
+
+    def fit(self, job: Job, on_epoch: OnFitEpoch, name: str = "") -> tuple[Model, list[Fit]]:
+        if ensemble := job.strategy.one(Ensemble):
+            fitted = [self.fit(member, on_epoch, f"{name} model {n}") for n, member in enumerate(job.members, 1)]
+            joined = Joined(
+                how=ensemble.join,
+                members=[model for model, _ in fitted],
+                columns=[member.relabel.tolist() for member in ensemble.members(job.classes)],
+                weights=[1 / len(fitted)] * len(fitted),
+            )
+            return joined, [fit for _, fits in fitted for fit in fits]
+
+        setting, fits = self.setting, {}
+        if setting.finetunes:
+            fits[name] = self.network(job, partial(on_epoch, name.strip()))
+            name += " head"
+        else:
+            self.start()
+        backbone = setting.network_key(job) if setting.finetunes else setting.start_key
+        head = setting.head_key(job)
+        if not setting.finetunes or job.strategy.one(Retraining):
+            fit_head = partial(self._head, setting.head_job(job), self.bank(backbone), head)
+            fits[name] = self._once(head, fit_head, partial(on_epoch, name.strip()))
+        experiment = setting.experiment
+        network = Network(
+            spec=setting.spec,
+            backbone=backbone,
+            head=self._corrected(job, head, list(fits.values())[-1]),
+            preprocess=experiment.preprocess,
+            inference=experiment.inference,
+        )
+        return network, [fit.model_copy(update={"name": name.strip()}) for name, fit in fits.items()]
+
+    def network(self, job: Job, on_epoch: OnEpoch) -> Fit:
+        key = self.setting.network_key(job)
+
+        def fit(checkpoint: Path, on_epoch: OnEpoch) -> Fit:
+            self._bank = None
+            parts = assembly.whole_network(self.setting, self.setting.network_job(job), self.start(), self.hardware.workers)
+            done = self._train(parts, self.hardware, checkpoint, on_epoch)
+            if team.leads() and parts.module.encoder:
+                save_weights(parts.module.encoder.network, self.folder.weights(key))
+                parts.module.head.save(self.folder.weights(key_of(key)))
+            return done
+
+        return self._once(key, fit, on_epoch)
+
+    def _head(self, job: Job, bank: FeatureBank, key: str, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
+        if refit := job.strategy.one(Refit):
+            started, features = time.monotonic(), bank.of(job.train)
+            centre, scale = standardisation(features)
+            weights = {"centre": centre, "scale": scale, "offset": np.zeros(len(job.classes))}
+            head = Head.of(weights | refit.fit((features - centre) * scale, job.rows, job.seed), "kernel")
+            done = Fit(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=time.monotonic() - started)
+        else:
+            parts = assembly.head_alone(self.setting, job, bank)
+            # A head's steps are too small to gain from a GPU.
+            head, done = parts.module.head, self._train(parts, CPU, checkpoint, on_epoch)
+        if team.leads():
+            head.save(self.folder.weights(key))
+        return done
+
+    def _train(self, parts: assembly.Assembly, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
+        done = train(parts.module, parts.data, hardware, checkpoint, on_epoch)
+        return done.model_copy(update={"drawn": parts.module.context.counts.tolist(), "copies": parts.copies})
+
+    def _once(self, key: str, fit: Callable[[Path, OnEpoch], Fit], on_epoch: OnEpoch) -> Fit:
+        marker, checkpoint = self.folder.fit(key), self.folder.work("training", key, "last.ckpt")
+        with team.claim(self.folder.work("locks", key)):
+            if team.agree(marker.exists()):
+                done = Fit.model_validate_json(marker.read_bytes())
+                for values in done.history:
+                    on_epoch(values)
+            else:
+                done = fit(checkpoint, on_epoch)
+                if team.leads():
+                    write_text(marker, done.model_dump_json())
+            team.wait()
+            shutil.rmtree(checkpoint.parent, ignore_errors=True)
+        return done
+
+    def _corrected(self, job: Job, key: str, fit: Fit) -> str:
+        if not (corrections := job.strategy.all(Correction)):
+            return key
+        head = Head.load(self.folder.weights(key))
+        weights = head.weights()
+        for correction in corrections:
+            weights = correction.correct(weights, Context(np.array(fit.drawn), job.classes))
+        key = key_of(key, job.strategy.identity)
+        Head.of(weights, head.kind).save(self.folder.weights(key))
+        return key

@@ -1,0 +1,132 @@
+"""The plan: every cell of an experiment, each under the key of all that it depends on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dr_lab import team
+from dr_lab.config.experiment import Experiment
+from dr_lab.config.variants import variants_of
+from dr_lab.data.recipes import Recipe
+from dr_lab.errors import DrLabError, Faults
+from dr_lab.files import cache_folder
+from dr_lab.keys import key_of
+from dr_lab.run_folder import Place, RunFolder
+from dr_lab.runner.jobs import Job
+from dr_lab.runner.setting import Setting
+from dr_lab.runner.study import Studies, Study
+from dr_lab.strategies.catalogue import Contender, contenders_of
+
+MAX_CELLS = 50_000
+
+
+@dataclass(frozen=True)
+class Cell:
+    place: Place
+    study: Study
+    contender: Contender
+
+    @property
+    def setting(self) -> Setting:
+        return self.study.settings[self.place.backbone]
+
+    @property
+    def jobs(self) -> list[Job]:
+        """One for each trial."""
+        return _jobs(self.study, self.contender, self.place.fold, self.place.seed)
+
+    @property
+    def scored(self) -> dict[str, np.ndarray]:
+        return self.study.scored(self.place.fold, self.place.seed)
+
+    @cached_property
+    def key(self) -> str:
+        experiment, setting, jobs = self.study.experiment, self.setting, self.jobs
+        evaluation = experiment.evaluation
+        return key_of(
+            [setting.model_key(job) for job in jobs],
+            [setting.images.contents[rows] for rows in self.scored.values()],
+            [experiment.preprocess, experiment.inference.flips, experiment.inference.average],
+            "runtime" in evaluation.score,
+            # A trial is chosen by the evaluation's aim.
+            evaluation.model_dump(include={"metric", "score", "decision", "at_specificity", "at_prevalence"})
+            if len(jobs) > 1
+            else None,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    folder: RunFolder
+    studies: dict[str, Study]  # by variant
+    cells: list[Cell]
+    skipped: dict[str, str]
+
+    @property
+    def first(self) -> Study:
+        return next(iter(self.studies.values()))
+
+    @property
+    def resolved(self) -> Experiment:
+        """A sweep keeps its open settings open, since its variants may settle them differently."""
+        return self.experiment if self.experiment.sweep else self.first.experiment
+
+    def pending(self) -> list[Cell]:
+        """The cells that are not done. Of those that are the same work under two names, the first."""
+        distinct: dict[str, Cell] = {}
+        for cell in self.cells:
+            if not self.folder.is_done(cell.key):
+                distinct.setdefault(cell.key, cell)
+        return list(distinct.values())
+
+
+def make_plan(experiment: Experiment) -> Plan:
+    variants = variants_of(experiment)
+    # First all that can be checked without the data.
+    contenders = {name: contenders_of(variant) for name, variant in variants.items()}
+    for variant in variants.values():
+        Recipe.of(variant.preprocess)
+    count = sum(
+        len(contenders[name]) * len(v.backbones) * len(v.evaluation.seeds) * v.evaluation.folds for name, v in variants.items()
+    )
+    if count > MAX_CELLS:
+        raise DrLabError(f"This experiment has {count:,} cells, over the limit of {MAX_CELLS:,}. Split it into several.")
+
+    maker, folder = Studies(), RunFolder(experiment.output)
+    # Ranks and other launches wait here, and then find the images cached.
+    with team.claim(cache_folder("locks") / key_of(experiment.data)):
+        studies = {name: maker.of(variant) for name, variant in variants.items()}
+        for study in studies.values():
+            study.settings  # noqa: B018
+    if len({study.dataset.classes for study in studies.values()}) > 1:
+        raise DrLabError("sweep.grid: the variants have different classes, so one report cannot hold them.")
+
+    cells, skipped, faults = [], {}, Faults()
+    for name, study in studies.items():
+        refusals = {contender.name: _refusal(study, contender) for contender in contenders[name]}
+        for contender in contenders[name]:
+            if (reason := refusals[contender.name]) and contender.optional:
+                skipped[contender.name] = reason
+            elif reason:
+                faults.add("Strategies that cannot work on this data", f"{contender.name}: {reason}")
+        cells += [
+            Cell(Place(variant=name, backbone=backbone, strategy=contender.name, seed=seed, fold=fold), study, contender)
+            for backbone in study.specs
+            for fold, seed in study.splits.by_fold_and_seed
+            for contender in contenders[name]
+            if not refusals[contender.name]
+        ]
+    faults.raise_if_any()
+    return Plan(experiment, folder, studies, cells, skipped)
+
+
+def _jobs(study: Study, contender: Contender, fold: int, seed: int) -> list[Job]:
+    trials = contender.trials
+    return [study.job(strategy, fold, seed, trials[:place].count(strategy)) for place, strategy in enumerate(trials)]
+
+
+def _refusal(study: Study, contender: Contender) -> str | None:
+    reasons = (job.refusal() for split in study.splits.by_fold_and_seed for job in _jobs(study, contender, *split))
+    return next(filter(None, reasons), None)

@@ -1,0 +1,147 @@
+"""One call of Lightning's Trainer: early stopping, the choice of checkpoint, and resuming."""
+
+import logging
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+
+from dr_lab import team
+from dr_lab.analysis.metrics import direction
+from dr_lab.console import progress, say
+from dr_lab.data.datamodule import DataModule
+from dr_lab.files import atomic
+from dr_lab.models.hardware import Hardware
+from dr_lab.models.module import Classifier
+from dr_lab.run_folder import Fit
+
+# A head's epoch takes less time than writing its checkpoint would.
+SECONDS_BETWEEN_CHECKPOINTS = 1.0
+OnEpoch = Callable[[dict[str, Any]], None]
+
+for _library in ("pytorch_lightning", "lightning_fabric"):
+    logging.getLogger(_library).setLevel(logging.ERROR)
+
+
+class KeepBest(Callback):
+    """Remembers the best epoch's weights, stops when patience runs out, and saves what a resume needs."""
+
+    def __init__(self, module: Classifier, checkpoint: Path, on_epoch: OnEpoch) -> None:
+        self.module, self.checkpoint, self.on_epoch = module, checkpoint, on_epoch
+        self.state: dict[str, Any] = {"history": [], "rank": None, "epoch": 0, "weights": None, "seconds": 0.0}
+        self._last_saved = self._last_timed = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = state_dict
+
+    def on_train_epoch_end(self, trainer: Trainer, _: Any) -> None:
+        state, schedule, values = self.state, self.module.schedule, self.module.latest
+        epoch = len(state["history"])
+        state["history"].append({"epoch": epoch + 1} | values)
+        self.on_epoch(state["history"][-1])
+
+        starts_at = max((part.starts_at() for part in self.module.imbalance_strategy.parts), default=0)
+        first_eligible = min(math.ceil(starts_at * schedule.epochs), schedule.epochs - 1)
+        value = direction(schedule.stop_metric) * values[schedule.stop_metric]
+        # Log loss settles ties, which are the rule once an easy validation set is ranked perfectly.
+        rank = [
+            epoch % schedule.epochs >= first_eligible,
+            all(values[name] >= least for name, least in schedule.keep_if.items()),
+            -math.inf if math.isnan(value) else value,
+            -values["log_loss"],
+        ]
+        if state["rank"] is None or rank > state["rank"]:
+            weights = {name: value.detach().to("cpu", copy=True) for name, value in self.module.state_dict().items()}
+            state.update(rank=rank, epoch=epoch, weights=weights)
+        last_round = (schedule.rounds - 1) * schedule.epochs
+        if all(state["rank"][:2]) and epoch - max(state["epoch"], last_round) >= schedule.patience:
+            trainer.should_stop = True
+
+        now = time.monotonic()
+        state["seconds"] += now - self._last_timed
+        self._last_timed = now
+        is_last = trainer.should_stop or epoch + 1 == trainer.max_epochs
+        if not is_last and team.agree(now - self._last_saved > SECONDS_BETWEEN_CHECKPOINTS):
+            # Every rank must ask for it, and only the leader writes.
+            with atomic(self.checkpoint) if team.leads() else nullcontext(self.checkpoint) as path:
+                trainer.save_checkpoint(path, weights_only=False)
+            self._last_saved = time.monotonic()
+
+
+def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
+    """Leaves the best weights in the module."""
+    schedule = module.schedule
+    epochs = schedule.epochs * schedule.rounds
+    with progress("Epochs", epochs * bool(module.encoder)) as advance, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        keeper = KeepBest(module, checkpoint, lambda values: (on_epoch(values), advance(1)))  # type: ignore[arg-type]
+        trainer = _trainer(hardware, epochs, schedule.accumulate, keeper, checkpoint.parent)
+        trainer.fit(module, datamodule=data, ckpt_path=team.agree(_resumable(checkpoint)), weights_only=True)
+    state = keeper.state
+    module.load_state_dict(state["weights"])
+    return Fit(
+        history=state["history"],
+        kept_epoch=state["epoch"] + 1,
+        met_conditions=state["rank"][1],
+        steps=trainer.global_step,
+        seconds=state["seconds"],
+    )
+
+
+def _resumable(checkpoint: Path) -> Path | None:
+    if not checkpoint.exists():
+        return None
+    try:
+        torch.load(checkpoint, map_location="cpu", weights_only=True)
+    except Exception:  # torch has no one error for a damaged file
+        say(f"The checkpoint {checkpoint} is damaged, so this network starts again.")
+        return None
+    return checkpoint
+
+
+def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest, root: Path) -> Trainer:
+    # Naming the environment keeps Lightning from reading Slurm's variables, requeueing, or loading a stray checkpoint.
+    placement: dict[str, Any] = {"devices": [hardware.device.index] if hardware.on_gpu else 1}
+    placement["plugins"] = [LightningEnvironment()]
+    if team.size() > 1:
+        nodes = len(set(team.gather(os.environ["GROUP_RANK"])))
+        placement = {
+            "devices": team.size() // nodes,
+            "num_nodes": nodes,
+            # Only `features: map` leaves layers of a backbone unused.
+            "strategy": DDPStrategy(
+                cluster_environment=TorchElasticEnvironment(),
+                find_unused_parameters=bool(keeper.module.encoder and keeper.module.encoder.spec.features == "map"),
+            ),
+        }
+        if hardware.on_gpu:
+            from timm.layers import convert_sync_batchnorm  # torch's own would drop timm's fused activations
+
+            convert_sync_batchnorm(keeper.module)
+    trainer = Trainer(
+        accelerator="gpu" if hardware.on_gpu else "cpu",
+        precision=hardware.lightning_precision,  # type: ignore[arg-type]
+        max_epochs=epochs,
+        accumulate_grad_batches=accumulate,
+        callbacks=[keeper],
+        default_root_dir=root,
+        use_distributed_sampler=False,
+        benchmark=hardware.on_gpu,
+        barebones=True,
+        **placement,
+    )
+    # Lightning would turn SIGTERM into exit status 0, and can hang on it under DDP. Dying at once loses one epoch.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer

@@ -1,0 +1,44 @@
+"""The W&B workspace for one experiment."""
+
+from typing import Any
+
+from dr_lab.config.experiment import Experiment
+from dr_lab.errors import DrLabError
+from dr_lab.tracking.tracker import settled_mode
+
+SHOWN = ("kappa", "auc", "sensitivity", "ppv")
+
+
+def workspace(experiment: Experiment, entity: str) -> Any:
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as ws
+
+    def bars(decision: str) -> list[Any]:
+        return [panels.BarPlot(title=name, metrics=[f"held_out/{decision}/{name}"]) for name in SHOWN]
+
+    sections = {
+        "Verdicts": [panels.WeavePanelSummaryTable(table_name=name) for name in ("verdicts", "comparison")],
+        "Held out, tuned": bars("tuned"),
+        "Held out, argmax": bars("argmax"),
+        "Inner validation": [panels.LinePlot(title=name, x="epoch", y=[f"val/{name}"]) for name in SHOWN],
+    }
+    return ws.Workspace(
+        entity=entity,
+        project=experiment.wandb.project,
+        name=f"dr-lab: {experiment.name}",
+        sections=[ws.Section(name=name, panels=own, is_open=True) for name, own in sections.items()],
+        runset_settings=ws.RunsetSettings(
+            filters=[ws.Config("experiment") == experiment.name], groupby=[ws.Config("backbone"), ws.Config("strategy")]
+        ),
+    )
+
+
+def build_dashboard(experiment: Experiment) -> str:
+    import wandb
+
+    if settled_mode("auto") != "online":
+        raise DrLabError("The dashboard is built on the W&B server. Run `wandb login` first.")
+    try:
+        return str(workspace(experiment, experiment.wandb.entity or str(wandb.Api().default_entity)).save().url)
+    except wandb.Error as error:
+        raise DrLabError(f"W&B did not save the dashboard: {error}") from None
