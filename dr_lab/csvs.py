@@ -10,6 +10,7 @@ from pyarrow import csv
 
 from dr_lab.files import atomic
 
+ROWS_FOR_ARROW = 100_000
 TEXT_COLUMNS = (
     *("variant", "backbone", "strategy", "set", "image", "group", "label", "argmax", "tuned"),
     *("positive", "prediction", "metric", "against", "data", "settings", "fit"),
@@ -21,7 +22,10 @@ _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     safe = _map_text(table, lambda text: "'" + text if _FORMULA.match(text) else text)
     with atomic(path) as partial:
-        csv.write_csv(pa.Table.from_pandas(safe, preserve_index=False), partial)
+        if len(safe) > ROWS_FOR_ARROW:  # ten times as fast, but it puts quotes around all text
+            csv.write_csv(pa.Table.from_pandas(safe, preserve_index=False), partial)
+        else:
+            safe.to_csv(partial, index=False)
 
 
 def read_csv(path: Path) -> pd.DataFrame:

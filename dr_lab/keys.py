@@ -49,3 +49,10 @@ def code_version(*modules: str) -> str:
     """
     files = [getattr(importlib.util.find_spec(module), "origin", "") for module in modules]
     return key_of([ast.unparse(ast.parse(Path(file).read_bytes())) for file in files])
+
+
+@functools.cache
+def package_version() -> str:
+    """Changes with any file of dr-lab."""
+    files = (path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".html"))
+    return key_of([digest(path.read_bytes()) for path in sorted(files)])

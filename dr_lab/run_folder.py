@@ -1,5 +1,6 @@
 """A run folder: what lies where, and the records that later releases must still read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from dr_lab.config.loading import read_yaml
 from dr_lab.config.section import validated
 from dr_lab.csvs import read_csv
 from dr_lab.errors import DrLabError
+from dr_lab.files import write_text
 from dr_lab.models.spec import BackboneSpec, Model
 
 FORMAT = 1
@@ -107,6 +109,13 @@ class RunFolder:
         path = self.work("failures", key)
         return Failure.model_validate_json(path.read_bytes()) if path.exists() else None
 
+    def fail(self, key: str, cause: str, log: Path) -> None:
+        write_text(self.work("failures", key), Failure(cause=cause, log=str(log)).model_dump_json())
+
+    def forget_failures(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.work("failures", key).unlink(missing_ok=True)
+
     def work(self, *parts: str) -> Path:
         """Locks, checkpoints and logs: nothing here is a result."""
         path = self.path.joinpath("work", *parts)
@@ -115,7 +124,9 @@ class RunFolder:
 
     def _saved(self, name: str) -> Path:
         if not (self.path / name).is_file():
-            raise DrLabError(f"{self.path} has no {name}, so it is no finished run. `dr-lab run` makes or finishes one.")
+            raise DrLabError(
+                f"{self.path} has no {name}, so it is no finished run. `dr-lab run` makes or finishes one."
+            )
         return self.path / name
 
     @cached_property

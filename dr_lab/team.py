@@ -87,3 +87,13 @@ def claim(path: Path, blocking: bool = True) -> Iterator[bool]:
             except Timeout:
                 ours = False
         yield agree(ours)
+
+
+def alone(path: Path) -> FileLock:
+    """A claim for work that one rank does without the others."""
+    return FileLock(path)
+
+
+def is_claimed(path: Path) -> bool:
+    with claim(path, blocking=False) as ours:
+        return not ours

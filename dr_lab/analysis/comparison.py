@@ -64,19 +64,25 @@ class Comparison:
         """The primary family, best first."""
         held_out, metric = self.scores.get(HELD_OUT, {}), self.question.metric
         learners = [learner for learner in held_out if learner.variant == self.question.variant]
-        return sorted(learners, key=lambda x: -np.nan_to_num(direction(metric) * held_out[x].value(metric), nan=-np.inf))
+        return sorted(
+            learners, key=lambda x: -np.nan_to_num(direction(metric) * held_out[x].value(metric), nan=-np.inf)
+        )
 
     def between(self, pairs: list[tuple[Scores, str, Scores, str]]) -> pd.DataFrame:
         """Judges pairs of (scores, decision) on the chosen metric, as one family."""
         first = pairs[0][0]
         judged = _judge(first, [a.estimates[one] - b.estimates[other] for a, one, b, other in pairs], self.question)
-        return pd.DataFrame({name: values[:, first.names.index(self.question.metric)] for name, values in judged.items()})
+        return pd.DataFrame(
+            {name: values[:, first.names.index(self.question.metric)] for name, values in judged.items()}
+        )
 
     def best(self) -> Learner | None:
         """The leader, if it beats each of the others, and its verdict against the baseline stands corrected."""
         leader, *others = self.ranking()
         held_out = self.scores[HELD_OUT]
-        beats = [self.between([(held_out[leader], "tuned", held_out[x], "tuned")]).verdict[0] == "better" for x in others]
+        beats = [
+            self.between([(held_out[leader], "tuned", held_out[x], "tuned")]).verdict[0] == "better" for x in others
+        ]
         primary = self.verdicts[(self.verdicts.family == "primary") & (self.verdicts.backbone == leader.backbone)]
         stands = (
             (primary.verdict == "worse").all()
@@ -95,9 +101,15 @@ def numbers_of(column: pd.Series, classes: Classes) -> np.ndarray:
 
 
 def compare(
-    predictions: pd.DataFrame, validation: pd.DataFrame, question: Question, runtimes: dict[Learner, float] | None = None
+    predictions: pd.DataFrame,
+    validation: pd.DataFrame,
+    question: Question,
+    runtimes: dict[Learner, float] | None = None,
 ) -> Comparison:
-    labels, probabilities = numbers_of(validation.label, question.classes), probabilities_of(validation, question.classes)
+    labels, probabilities = (
+        numbers_of(validation.label, question.classes),
+        probabilities_of(validation, question.classes),
+    )
     calibrations = {
         cell: fit_calibration(labels[rows], probabilities[rows])
         for cell, rows in validation.groupby(CELL, observed=True).indices.items()
@@ -108,10 +120,12 @@ def compare(
             scores[name + suffix][learner] = score(
                 [[view(cell) for cell in row] for row in cells],
                 question.evaluation,
-                folds_share_rows=name != HELD_OUT and len(cells[0]) > 1,
+                on_other_patients=name != HELD_OUT,
                 runtime=(runtimes or {}).get(learner, 0),
             )
-    return Comparison(question, dict(scores), _summary(scores), _verdicts(scores, question), _backbones(scores, question))
+    return Comparison(
+        question, dict(scores), _summary(scores), _verdicts(scores, question), _backbones(scores, question)
+    )
 
 
 def _cells(
@@ -135,7 +149,9 @@ def _cells(
                 cell = Scored(**vars(cell) | {"recalibrated": recalibrated(cell.probabilities, calibrations[key])})
             if own:
                 ill = int(own.classes.is_positive.argmax())
-                cell = cell.merged(own.classes, np.where(np.isin(classes.names, own.stands_for), ill, 1 - ill), cell.labels)
+                cell = cell.merged(
+                    own.classes, np.where(np.isin(classes.names, own.stands_for), ill, 1 - ill), cell.labels
+                )
             found[Learner(*key[:3])][key[3]][key[4]] = cell
         for learner, seeds in found.items():
             yield name, learner, [[seeds[seed][fold] for fold in sorted(seeds[seed])] for seed in sorted(seeds)]

@@ -83,7 +83,9 @@ class Metrics:
     def _scopes(self, positive: str) -> dict[str, np.ndarray]:
         """A pattern for names, with the classes that it counts as positive."""
         each = np.eye(len(self.classes), dtype=bool)
-        return {positive: self.classes.is_positive} | {f"#[{name}]": each[i] for i, name in enumerate(self.classes.names)}
+        return {positive: self.classes.is_positive} | {
+            f"#[{name}]": each[i] for i, name in enumerate(self.classes.names)
+        }
 
     def fractions(self, confusion: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         return {
@@ -156,9 +158,13 @@ class Metrics:
         confusion, whole = confusions(labels, decisions, len(self.classes)), np.ones((1, len(labels)))
         table = two_by_two(confusion, self.classes.is_positive)
         values = agreements(confusion, self.classes.ordinal) | {n: ratio(*f) for n, f in rate_counts(table).items()}
-        values |= self.ranking(labels, probabilities, whole) | {"log_loss": losses(labels, probabilities).mean(keepdims=True)}
+        values |= self.ranking(labels, probabilities, whole) | {
+            "log_loss": losses(labels, probabilities).mean(keepdims=True)
+        }
         if not values.keys() >= set(wanted) & set(self.names):
-            values |= self.rates(confusion) | self.agreements(confusion) | self.calibration(labels, probabilities, whole)
+            values |= (
+                self.rates(confusion) | self.agreements(confusion) | self.calibration(labels, probabilities, whole)
+            )
             values = self.with_score(values)
         return {name: float(values[name][0]) for name in wanted if name in values}
 

@@ -28,7 +28,7 @@ class Scores:
         return float(counts[self.metrics.classes.is_positive].sum() / counts.sum())
 
 
-def score(cells: list[list[Scored]], evaluation: Evaluation, folds_share_rows: bool, runtime: float = 0) -> Scores:
+def score(cells: list[list[Scored]], evaluation: Evaluation, on_other_patients: bool, runtime: float = 0) -> Scores:
     """`cells` is by seed, then fold. Probabilities of different models are never pooled."""
     metrics = Metrics(cells[0][0].classes, evaluation)
     count, shape = len(metrics.classes), (len(cells), len(cells[0]))
@@ -38,7 +38,10 @@ def score(cells: list[list[Scored]], evaluation: Evaluation, folds_share_rows: b
     blocks = [block_of[np.searchsorted(present, cell.groups)] for cell in flat]
     left_out = np.arange(-1, block_of.max() + 1)[:, None]  # first no block, then each
 
-    each = [_of_probabilities(metrics, cell, (own != left_out).astype(float)) for cell, own in zip(flat, blocks, strict=True)]
+    each = [
+        _of_probabilities(metrics, cell, (own != left_out).astype(float))
+        for cell, own in zip(flat, blocks, strict=True)
+    ]
     free = {name: np.reshape([values[name] for values in each], (*shape, -1)) for name in each[0]}
 
     estimates, mean_confusions = {}, {}
@@ -48,7 +51,7 @@ def score(cells: list[list[Scored]], evaluation: Evaluation, folds_share_rows: b
             if len(own):
                 counts[1 : own.max() + 2] = confusions(cell.labels, getattr(cell, decision), count, own)
         confusion = (removed.sum(1, keepdims=True) - removed).reshape(*shape, -1, count, count)
-        pooled = confusion.mean(1) if folds_share_rows else confusion.sum(1)
+        pooled = confusion.mean(1) if on_other_patients else confusion.sum(1)
         mean_confusions[decision] = pooled[:, 0].mean(0)
 
         averaged = metrics.agreements(confusion) | free
@@ -57,14 +60,16 @@ def score(cells: list[list[Scored]], evaluation: Evaluation, folds_share_rows: b
         samples = metrics.with_score(samples)
         if "score" in samples:
             samples["score"] = samples["score"] + evaluation.score.get("runtime", 0) * runtime
-        by_cell = metrics.with_score({name: v[..., 0] for name, v in averaged.items()} | metrics.rates(confusion[:, :, 0]))
+        by_cell = metrics.with_score(
+            {name: v[..., 0] for name, v in averaged.items()} | metrics.rates(confusion[:, :, 0])
+        )
         fractions = metrics.fractions(mean_confusions[decision])
         names = list(samples)
         estimates[decision] = Estimate(
             np.stack([samples[name] for name in names]),
             np.stack([by_cell[name] for name in names]),
             np.array([_support(name, fractions, mean_confusions[decision]) for name in names]),
-            folds_share_rows,
+            on_other_patients,
         )
     shares = ("sensitivity", "specificity", "ppv", "npv", "f1", "accuracy", "auc", "precision")
     is_share = np.array([any(word in name.split("[")[0] for word in shares) for name in names])

@@ -23,7 +23,7 @@ class Estimate:
     samples: np.ndarray  # the mean over seeds and folds: of all patients, then with each block of them left out
     cells: np.ndarray  # by seed and fold
     support: np.ndarray  # the number of images that each metric rests on
-    folds_share_rows: bool  # as on an external set
+    on_other_patients: bool  # every fold scored the same patients, as on an external set
 
     @property
     def value(self) -> np.ndarray:
@@ -56,7 +56,9 @@ def variance_parts(estimate: Estimate) -> tuple[np.ndarray, np.ndarray, np.ndarr
     left_out = estimate.samples[:, 1:]
     _, seeds, folds = estimate.cells.shape
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # undefined metrics stay NaN
-        patients = (left_out.shape[1] - 1) * np.nanvar(left_out, 1) if left_out.shape[1] > 1 else np.nan * estimate.value
+        patients = (
+            (left_out.shape[1] - 1) * np.nanvar(left_out, 1) if left_out.shape[1] > 1 else np.nan * estimate.value
+        )
         over_seeds = np.nanmean(np.nanvar(estimate.cells, 1, ddof=1), 1) if seeds > 1 else np.zeros_like(patients)
         over_folds = np.nanvar(np.nanmean(estimate.cells, 1), 1, ddof=1) if folds > 1 else np.zeros_like(patients)
     return patients, np.nan_to_num(over_seeds), np.nan_to_num(over_folds)
@@ -66,7 +68,7 @@ def uncertainty(estimate: Estimate) -> Uncertainty:
     patients, over_seeds, over_folds = variance_parts(estimate)
     _, seeds, folds = estimate.cells.shape
     noise = over_seeds / (seeds * folds)
-    if estimate.folds_share_rows:
+    if estimate.on_other_patients and folds > 1:
         # The same patients score every fold, so folds differ by their training rows: a jackknife over those.
         training = (over_folds - over_seeds / seeds).clip(0) * (folds - 1) ** 2 / folds
     else:
@@ -92,7 +94,9 @@ def interval(estimate: Estimate, is_share: np.ndarray) -> tuple[np.ndarray, np.n
     spread, value = uncertainty(estimate), estimate.value
     share = value.clip(0, 1)
     with np.errstate(all="ignore"):
-        count = np.fmin(share * (1 - share) / np.where(spread.variance > 1e-20, spread.variance, np.nan), estimate.support)
+        count = np.fmin(
+            share * (1 - share) / np.where(spread.variance > 1e-20, spread.variance, np.nan), estimate.support
+        )
         pull = stdtrit(spread.freedom, 1 - ALPHA / 2) ** 2 / count
         middle = (share + pull / 2) / (1 + pull)
         half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)

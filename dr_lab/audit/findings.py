@@ -58,7 +58,7 @@ def doubtful_images(dataset: Dataset) -> pd.DataFrame:
 
 def save_lists(dataset: Dataset, folder: Path) -> None:
     left_out = [(name, *row) for name, manifest in dataset.manifests.items() for row in manifest.left_out]
-    duplicates = dataset.duplicates.assign(identical=dataset.duplicates.identical >= 0)
+    duplicates = dataset.duplicates.drop(columns="path").assign(identical=dataset.duplicates.identical >= 0)
     write_csv(folder / "audit" / "duplicates.csv", duplicates)
     write_csv(folder / "audit" / "doubtful.csv", doubtful_images(dataset))
     write_csv(folder / "audit" / "left_out.csv", pd.DataFrame(left_out, columns=["set", "image", "reason"], dtype=str))
@@ -70,7 +70,10 @@ def _shortcuts(dataset: Dataset) -> list[dict]:
     if rows.group.nunique() < FOLDS:
         return []
     inputs = rows[["key", "content", "target", "group"]].to_numpy().tolist(), vars(dataset.classes)
-    path = cache_folder("audits") / f"{key_of(inputs, code_version('dr_lab.audit.shortcuts', 'dr_lab.data.fingerprints'))}.json"
+    path = (
+        cache_folder("audits")
+        / f"{key_of(inputs, code_version('dr_lab.audit.shortcuts', 'dr_lab.data.fingerprints'))}.json"
+    )
     if not path.exists():
         facts = dataset.cache.facts(rows.key.tolist(), ["size", "outline", "border"])
         write_json(path, find_shortcuts(facts, rows.target.to_numpy(), rows.group.to_numpy(), dataset.classes))

@@ -24,9 +24,15 @@ def find_shortcuts(facts: np.ndarray, labels: np.ndarray, groups: np.ndarray, cl
     for (cue, when), features in cues.items():
         scores = []
         for held_out in (fold_of == fold for fold in range(FOLDS)):
-            forest = ExtraTreesClassifier(30, min_samples_leaf=5, random_state=0).fit(features[~held_out], labels[~held_out])
+            forest = ExtraTreesClassifier(30, min_samples_leaf=5, random_state=0).fit(
+                features[~held_out], labels[~held_out]
+            )
             probabilities = np.zeros((held_out.sum(), len(classes)))
             probabilities[:, forest.classes_] = forest.predict_proba(features[held_out])
-            scores.append(metrics.of(labels[held_out], probabilities, probabilities.argmax(1), ("kappa", "positive_auc")))
-        found.append({"cue": cue, "when": when} | {name: float(np.mean([s[name] for s in scores])) for name in scores[0]})
+            scores.append(
+                metrics.of(labels[held_out], probabilities, probabilities.argmax(1), ("kappa", "positive_auc"))
+            )
+        found.append(
+            {"cue": cue, "when": when} | {name: float(np.mean([s[name] for s in scores])) for name in scores[0]}
+        )
     return found

@@ -12,6 +12,7 @@ from dr_lab.config.section import validated
 from dr_lab.errors import DrLabError, suggestion
 
 MAX_FILE_BYTES = 1_000_000
+BESIDE_DATA = "$DATA/"  # starts a path that is relative to data.root
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the experiments inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "experiments" if (_PACKAGE / "experiments").is_dir() else _PACKAGE.parent / "experiments"
@@ -65,6 +66,7 @@ def load_experiment(source: str | Path | Mapping[str, Any], overrides: Iterable[
         given = merged(given, _anchored(_parse_override(override), Path.cwd()))
     given = {"name": name, "data": {}, **given}
     given.setdefault("output", Path("runs", str(given["name"])).absolute())
+    _settle_beside_data(given)
     _settle_below_root(given)
     return validated(Experiment, given, where)
 
@@ -164,7 +166,8 @@ def _anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     for keys in _PATH_KEYS:
         for block, key in _places(given, keys):
-            block[key] = absolute(block[key])
+            if not str(block[key]).startswith(BESIDE_DATA):
+                block[key] = absolute(block[key])
     for keys in _BELOW_ROOT_KEYS:
         for block, key in _places(given, keys):
             block[key] = (str(block[key]), absolute(block[key]))
@@ -176,6 +179,12 @@ def _anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
             if block[key] not in ("pretrained", "random"):
                 block[key] = str(absolute(block[key]))
     return given
+
+
+def _settle_beside_data(given: dict[str, Any]) -> None:
+    for data, _ in _places(given, ("data", "root")):
+        for block, key in [place for keys in _PATH_KEYS for place in _places(given, keys)]:
+            block[key] = Path(data["root"], str(block[key]).removeprefix(BESIDE_DATA)).resolve()
 
 
 def _settle_below_root(given: dict[str, Any]) -> None:

@@ -49,7 +49,11 @@ class Augmenter:
 
 
 def _transform(library: Any, name: str, options: dict[str, Any], size: Size) -> Any:
-    known = {n: kind for n, kind in vars(library).items() if inspect.isclass(kind) and issubclass(kind, library.BasicTransform)}
+    known = {
+        n: kind
+        for n, kind in vars(library).items()
+        if inspect.isclass(kind) and issubclass(kind, library.BasicTransform)
+    }
     if name not in known:
         raise DrLabError(f"augmentation: albumentations has no transform '{name}'. {suggestion(name, known)}")
     arguments = inspect.signature(known[name].__init__).parameters.keys() - {"self", "strict"}

@@ -59,7 +59,7 @@ class ImageCache:
         key = key_of(recipe.steps, size, code, cv2.__version__)
         self._pixels = RecordStore(cache_folder("images", key), np.dtype([("pixels", np.uint8, (*size, 3))]))
         self._facts = RecordStore(cache_folder("images", key, "facts"), FACTS)
-        self._digests = RecordStore(cache_folder("digests", "files"), np.dtype(f"S{KEY_LENGTH}"))
+        self._digests = RecordStore(cache_folder("digests", key_of("files")), np.dtype(f"S{KEY_LENGTH}"))
 
     def ingest(self, paths: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Gives each file's key (empty if it is unreadable), and what is wrong with each unreadable path."""

@@ -144,7 +144,9 @@ def _list_duplicates(rows: pd.DataFrame, two_label_sets: Iterable[str]) -> pd.Da
     )
     labelled = copies.label.mask((copies.label == "") | copies.set.isin(list(two_label_sets)))
     copies["conflict"] = labelled.groupby(copies.picture).transform("nunique") > 1
-    return copies.sort_values("picture", kind="stable")[["picture", "set", "image", "label", "identical", "conflict"]]
+    return copies.sort_values("picture", kind="stable")[
+        ["picture", "set", "image", "label", "identical", "conflict", "path"]
+    ]
 
 
 def _without_shared(rows: pd.DataFrame, manifests: dict[str, Manifest], gated: bool) -> pd.DataFrame:

@@ -37,7 +37,9 @@ def decode(content: bytes, least_side: int | None = None) -> Decoded:
     kind, width, height = _header(content)
     _check_size(width, height)
     # Only JPEG averages when it reduces; other formats skip pixels, which erases thin lines.
-    factors = [f for f in _REDUCED_JPEG if kind in ("JPEG", "MPO") and least_side and min(width, height) >= f * least_side]
+    factors = [
+        f for f in _REDUCED_JPEG if kind in ("JPEG", "MPO") and least_side and min(width, height) >= f * least_side
+    ]
     flags = _REDUCED_JPEG[factors[0]] if factors else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     try:
         decoded = cv2.imdecode(np.frombuffer(content, np.uint8), flags)

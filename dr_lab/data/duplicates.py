@@ -38,7 +38,9 @@ def _near_copies(details: np.ndarray) -> np.ndarray:
     so sorting by a few of those sides makes them neighbours in some of the orderings."""
     rng = np.random.default_rng(0)
     planes = rng.standard_normal((details.shape[1], SKETCH_BITS), np.float32)
-    sides = np.vstack([unit_patterns(chunk) @ planes > 0 for chunk in np.split(details, range(CHUNK, len(details), CHUNK))])
+    sides = np.vstack(
+        [unit_patterns(chunk) @ planes > 0 for chunk in np.split(details, range(CHUNK, len(details), CHUNK))]
+    )
     sketches = np.packbits(sides, axis=1).view(np.uint64)
     by_plane = np.ascontiguousarray(sides.T)
     has_pattern = np.flatnonzero(details.any(1))

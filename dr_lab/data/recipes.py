@@ -25,7 +25,9 @@ def _crop_to(image: np.ndarray, keep: np.ndarray) -> np.ndarray:
     if min(width / keep.shape[1], height / keep.shape[0]) < 0.1:  # no picture there; the audit lists it
         return image
     down, across = image.shape[0] / keep.shape[0], image.shape[1] / keep.shape[1]
-    return image[round(top * down) : round((top + height) * down), round(left * across) : round((left + width) * across)]
+    return image[
+        round(top * down) : round((top + height) * down), round(left * across) : round((left + width) * across)
+    ]
 
 
 def lit_area(image: np.ndarray, otsu: bool = False) -> np.ndarray:
@@ -36,8 +38,8 @@ def lit_area(image: np.ndarray, otsu: bool = False) -> np.ndarray:
     level = cv2.medianBlur(cv2.max(cv2.max(red, green), blue), 3)
     if otsu:
         # On a log scale the border is far from all of the eye, so glare cannot pass for the whole of it.
-        logarithm = (np.log1p(np.arange(256)) * 45).astype(np.uint8)
-        lit = cv2.threshold(cv2.LUT(cv2.max(level, 3), logarithm), 0, 1, cv2.THRESH_OTSU)[1]  # type: ignore[call-overload]
+        logarithm = (np.log1p(np.arange(256).clip(3)) * 45).astype(np.uint8)
+        lit = cv2.threshold(logarithm[level], 0, 1, cv2.THRESH_OTSU)[1]
     else:
         border, bright = np.percentile(level[::2, ::2], (3, 75))
         border = min(border, 30)  # a picture that fills its frame has no border to find

@@ -81,8 +81,10 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
         fold_of = _dealt(rows, shares, evaluation.split_seed, 1)
         held_out = [fold_of == fold for fold in range(evaluation.folds if kfold else 1)]
         names = [str(fold) for fold in range(len(held_out))]
-        method = f"stratified {evaluation.folds}-fold cross-validation" if kfold else (
-            f"a stratified {evaluation.holdout:.0%} hold-out split"
+        method = (
+            f"stratified {evaluation.folds}-fold cross-validation"
+            if kfold
+            else (f"a stratified {evaluation.holdout:.0%} hold-out split")
         )
 
     splits = {}
@@ -96,7 +98,9 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
                 else set_aside(rest, evaluation.validation, evaluation.split_seed, 2, fold, seed)
             )
             _check_roles({"training": train, "inner validation": inner}, classes, names[fold])
-            splits[fold, seed] = Split(*(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out])))
+            splits[fold, seed] = Split(
+                *(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out]))
+            )
     return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0)
 
 

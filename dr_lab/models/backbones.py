@@ -103,7 +103,9 @@ def measure(model: str, weights: str, size: tuple[int, int] | None, features: An
         with torch.no_grad():
             width = _features(network, torch.zeros(1, 3, *size), features).shape[1]
     except (RuntimeError, AssertionError) as error:
-        raise DrLabError(f"backbones: {model} cannot take {size[0]} × {size[1]} px ({error}). Change its size.") from None
+        raise DrLabError(
+            f"backbones: {model} cannot take {size[0]} × {size[1]} px ({error}). Change its size."
+        ) from None
     return BackboneSpec(
         model=model,
         weights=weights,
@@ -119,7 +121,9 @@ def measure(model: str, weights: str, size: tuple[int, int] | None, features: An
 
 def _resolve(model: str, weights: str) -> tuple[str, dict[str, Any]]:
     if not timm.is_model(model):
-        raise DrLabError(f"backbones: timm has no model '{model}'. {suggestion(model, [SMALL_CNN, *timm.list_models()])}")
+        raise DrLabError(
+            f"backbones: timm has no model '{model}'. {suggestion(model, [SMALL_CNN, *timm.list_models()])}"
+        )
     if model in ("efficientnet_b6", "efficientnet_b7"):  # timm has weights only for the TensorFlow ports
         model = f"tf_{model}"
     architecture = model.partition(".")[0]

@@ -16,7 +16,7 @@ from dr_lab.data.cache import Images
 from dr_lab.data.datamodule import loader
 from dr_lab.data.store import RecordStore
 from dr_lab.files import cache_folder
-from dr_lab.keys import code_version, digest, key_of, seed_of
+from dr_lab.keys import code_version, digest, file_digest, key_of, seed_of
 from dr_lab.models.backbones import Encoder
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.spec import BackboneSpec
@@ -29,6 +29,7 @@ ROWS_A_WRITE = 256
 class Flipped:
     images: Images
     flip: str = ""
+    title = "images"
 
     @property
     def name(self) -> str:
@@ -44,6 +45,10 @@ class Augmented:
 
     source: AugmentedImages
     of_copies: bool
+
+    @property
+    def title(self) -> str:
+        return "copies" if self.of_copies else "augmented views"
 
     @cached_property
     def name(self) -> str:
@@ -70,10 +75,11 @@ class _Batches(Dataset[np.ndarray]):
 
 
 class FeatureBank:
-    def __init__(self, spec: BackboneSpec, key: str, weights: Callable[[], Path], images: Images, hardware: Hardware) -> None:
+    def __init__(self, spec: BackboneSpec, weights: Path, images: Images, hardware: Hardware) -> None:
         self.spec, self.images, self.hardware, self._weights = spec, images, hardware, weights
         code = code_version(__name__, "dr_lab.models.backbones")
-        folder = cache_folder("features", key_of(spec, key, hardware.precision, code))
+        # By the weights themselves: the same job trained on other hardware is another network.
+        folder = cache_folder("features", key_of(spec, file_digest(weights), hardware.precision, code))
         self._store = RecordStore(folder, np.dtype([("features", np.float32, spec.width)]))
         self._known: dict[tuple[str, int], np.ndarray] = {}  # for a view and number, each row's slot
 
@@ -113,7 +119,7 @@ class FeatureBank:
             self._store.refresh()
             own = [key for key in list(wanted)[team.rank() :: team.size()] if key not in self._store]
             done: dict[str, np.ndarray] = {}
-            with progress(f"Features of {self.spec.model}", len(own)) as advance:
+            with progress(f"{self.spec.model}, features of {view.title}", len(own)) as advance:
                 for key, features in zip(own, self._compute(view, [wanted[key] for key in own]), strict=True):
                     done[key] = features
                     advance(1)
@@ -125,7 +131,7 @@ class FeatureBank:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.spec, self._weights()).eval().to(self.hardware.device)
+        return Encoder(self.spec, self._weights).eval().to(self.hardware.device)
 
     def _compute(self, view: View, wanted: list[tuple[int, int]]) -> Iterator[np.ndarray]:
         hardware = self.hardware
@@ -140,3 +146,19 @@ class FeatureBank:
             with torch.no_grad(), hardware.autocast():
                 features = encoder(images.to(hardware.device, non_blocking=True))
             yield from features[: len(order)].float().cpu().numpy()
+
+
+class Banks:
+    """Keeps only the latest bank, since each may hold a network."""
+
+    def __init__(self, weights_at: Callable[[str], Path], hardware: Hardware) -> None:
+        self._weights_at, self._hardware = weights_at, hardware
+        self._latest: tuple[str, FeatureBank] | None = None
+
+    def of(self, spec: BackboneSpec, key: str, images: Images) -> FeatureBank:
+        if not self._latest or self._latest[0] != key or self._latest[1].images is not images:
+            self._latest = key, FeatureBank(spec, self._weights_at(key), images, self._hardware)
+        return self._latest[1]
+
+    def release(self) -> None:
+        self._latest = None

@@ -40,7 +40,9 @@ class Hardware:
         _check_usable(device)
         mixed = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         workers = min(max(usable_cores() // training.devices - 1, 1), 12)
-        return cls(device, training.precision.replace("auto", mixed), workers if training.workers is None else training.workers)
+        return cls(
+            device, training.precision.replace("auto", mixed), workers if training.workers is None else training.workers
+        )
 
     @property
     def on_gpu(self) -> bool:

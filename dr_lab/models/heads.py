@@ -113,7 +113,9 @@ class Head(nn.Module):
     @classmethod
     def of(cls, weights: Weights, kind: Output) -> Self:
         hidden = [len(weights[f"hidden.{i}.bias"]) for i in range(sum(n.startswith("hidden") for n in weights) // 2)]
-        head = cls(len(weights["centre"]), len(weights["offset"]), hidden, 0, kind, len(weights.get("output.support", ())))
+        head = cls(
+            len(weights["centre"]), len(weights["offset"]), hidden, 0, kind, len(weights.get("output.support", ()))
+        )
         head.load_state_dict({name: torch.tensor(value, dtype=torch.float32) for name, value in weights.items()})
         return head.eval()
 

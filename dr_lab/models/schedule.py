@@ -7,6 +7,8 @@ from dr_lab.models.spec import BackboneSpec, Spec
 
 WARM_UP = 0.1
 HEAD_STEPS_AN_EPOCH = 10
+# A head ranks well long before its probabilities mean anything, so AUC alone could keep a raw one.
+HEAD_SETTLING = 0.3
 # The head's L2 penalty is this over the number of training rows, as in logistic regression with C = 0.005.
 HEAD_PENALTY = 200
 
@@ -26,6 +28,7 @@ class Schedule(Spec):
     step_every: int
     step_factor: float
     patience: int
+    settling: float  # the share of the epochs from which no checkpoint is kept
     stop_metric: str
     keep_if: dict[str, float]
 
@@ -69,6 +72,7 @@ def schedule_for(training: Training, head: Head, spec: BackboneSpec, rows: int, 
         step_every=training.step_every,
         step_factor=training.step_factor,
         patience=training.patience,
+        settling=0 if whole_network else HEAD_SETTLING,
         stop_metric=training.stop_metric,
         keep_if=training.keep_if,
     )

@@ -69,7 +69,9 @@ def describe(backbone: Backbone, size: tuple[int, int] | None) -> BackboneSpec:
     weights = backbone.weights
     if weights not in ("pretrained", "random"):
         if not Path(weights).is_file():
-            raise DrLabError(f"backbones: {backbone.name}: {weights} does not exist. Give a file, pretrained or random.")
+            raise DrLabError(
+                f"backbones: {backbone.name}: {weights} does not exist. Give a file, pretrained or random."
+            )
         weights = file_digest(Path(weights))
     asked = backbone.model or backbone.name, weights, backbone.size or size, backbone.features
     path = cache_folder("backbones") / f"{key_of(asked, _timm_version(), code_version('dr_lab.models.backbones'))}.json"

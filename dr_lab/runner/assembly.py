@@ -59,19 +59,32 @@ def _validation_images(images: Images, rows: np.ndarray, places: np.ndarray) -> 
     return images.batch(rows[places])
 
 
-def view_slots(setting: Setting, job: Job, bank: FeatureBank) -> np.ndarray:
-    """By training row, its plain view and its augmented ones. A draw picks one of them at random."""
-    experiment = setting.experiment
+def drawable_views(setting: Setting, job: Job) -> list[tuple[Augmented, np.ndarray]]:
+    """The augmented views of the training rows, and then their copies, each with its rows and numbers.
+
+    It lists every copy that a draw of this size could hold, so that no batch waits for one.
+    """
+    experiment, source, draw, labels = (
+        setting.experiment,
+        augmented_images(setting, job),
+        job.first_draw,
+        job.rows.labels,
+    )
     views = experiment.training.views if experiment.augmentation and not setting.finetunes else 0
-    slots = [bank.ensure(job.train)]
-    if views:
-        view = Augmented(augmented_images(setting, job), of_copies=False)
-        slots += [bank.slots(view, job.train, np.full_like(job.train, number)) for number in range(views)]
-    return np.stack(slots, 1)
+    most = np.zeros(len(job.classes), int)
+    np.maximum.at(most, labels[draw.rows], draw.copies)
+    places, numbers = np.nonzero(np.arange(most.max()) < most[labels, None])
+    return [
+        (Augmented(source, False), np.stack([np.repeat(job.train, views), np.tile(np.arange(views), len(job.train))])),
+        (Augmented(source, True), np.stack([job.train[places], numbers + 1])),
+    ]
 
 
 def head_alone(setting: Setting, job: Job, bank: FeatureBank) -> Assembly:
-    slots = view_slots(setting, job, bank)
+    (base_view, base_pairs), (copy_view, copy_pairs) = drawable_views(setting, job)
+    # By training row, its plain view and its augmented ones. A draw picks one of them at random.
+    slots = np.column_stack([bank.ensure(job.train), bank.slots(base_view, *base_pairs).reshape(len(job.train), -1)])
+    bank.slots(copy_view, *copy_pairs)
     torch.default_generator.manual_seed(job.seed)
     standard = bank[slots[:, 0]]
     if resampling := job.strategy.one(Resampling):
@@ -84,22 +97,11 @@ def head_alone(setting: Setting, job: Job, bank: FeatureBank) -> Assembly:
         copies = int((job.classes.count(views[0][1]) - job.rows.counts).clip(0).sum())
     else:
         module, sampler = _module(setting, job, job.rows, None, len(job.first_draw.rows))
-        copy_view = Augmented(augmented_images(setting, job), of_copies=True)
-        fetch_copies(job, bank, copy_view)
         training = TrainingBatches(partial(_training_features, bank, slots, copy_view, job.train), job.rows.labels)
         copies = np.count_nonzero(job.first_draw.copies)
     module.head.standardise_for(standard)
     validation = ValidationBatches(bank.of(job.validation).__getitem__, job.validation_labels)
     return Assembly(module, DataModule(training, validation, sampler, 4096), copies)
-
-
-def fetch_copies(job: Job, bank: FeatureBank, view: Augmented) -> None:
-    """Computes every copy that any draw of this size could hold, so that no batch waits for one."""
-    draw, labels = job.first_draw, job.rows.labels
-    most = np.zeros(len(job.classes), int)
-    np.maximum.at(most, labels[draw.rows], draw.copies)
-    places, numbers = np.nonzero(np.arange(most.max()) < most[labels, None])
-    bank.slots(view, job.train[places], numbers + 1)
 
 
 def _training_features(
@@ -124,7 +126,9 @@ def _module(
     sampler = job.sampler(rows, schedule)
     counts = np.maximum(job.classes.count(rows.labels[sampler.one_pass().rows]) // views, 1)
     context = Context(counts, job.classes)
-    head = Head(setting.spec.width, len(job.classes), experiment.head.hidden, experiment.head.dropout, job.strategy.output)
+    head = Head(
+        setting.spec.width, len(job.classes), experiment.head.hidden, experiment.head.dropout, job.strategy.output
+    )
     if start := job.strategy.one(Start):
         head.output.bias.data = torch.tensor(start.bias(context), dtype=torch.float32)  # type: ignore[union-attr]
     metrics = Metrics(job.classes, experiment.evaluation)

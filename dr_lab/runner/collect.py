@@ -2,6 +2,7 @@
 
 import platform
 from collections import defaultdict
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -32,11 +33,12 @@ ALL_FOLDS = -1
 Block = tuple[Outcome, str, int, str, np.ndarray, np.ndarray]
 
 
-def collect(plan: Plan) -> bool:
+def collect(plan: Plan, before_writing: Callable[[], None]) -> bool:
     """False if no learner is complete yet."""
     outcomes, path = complete_outcomes(plan), plan.folder.path
     if not outcomes:
         return False
+    before_writing()
     blocks = [(x, name, x.place.fold, name, p, x.rule) for x in outcomes for name, p in x.probabilities.items()]
     blocks += _over_folds(outcomes)
     scored, validation, training = PREDICTION_TABLES
@@ -88,7 +90,9 @@ def _table(blocks: list[Block]) -> pd.DataFrame:
     for name, numbers in (("argmax", probabilities.argmax(1)), ("tuned", tuned)):
         columns[name] = pd.Categorical.from_codes(numbers, classes.names)
     repeated = places.take(np.repeat(np.arange(len(blocks)), [len(block[4]) for block in blocks]))
-    return pd.concat([part.reset_index(drop=True) for part in (repeated, images.take(rows), pd.DataFrame(columns))], axis=1)
+    return pd.concat(
+        [part.reset_index(drop=True) for part in (repeated, images.take(rows), pd.DataFrame(columns))], axis=1
+    )
 
 
 def _cell_row(outcome: Outcome) -> dict[str, Any]:
@@ -126,6 +130,7 @@ def _record(plan: Plan) -> RunRecord:
         "split": study.splits.method,
         "folds": study.splits.fold_names,
         "has_own_validation": study.splits.has_own_validation,
+        "label_column": study.experiment.data.label or dataset.manifests[MAIN].layout.label,
         "test_images": len(study.splits.test),
         "steps": [name for name, _ in dataset.cache.recipe.steps],
         "augmentation": study.experiment.augmentation,

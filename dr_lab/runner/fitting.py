@@ -13,7 +13,7 @@ from dr_lab import team
 from dr_lab.files import atomic, cache_folder, write_text
 from dr_lab.keys import key_of
 from dr_lab.models.backbones import fetch_weights, save_weights
-from dr_lab.models.features import Augmented, FeatureBank
+from dr_lab.models.features import Augmented, Banks, FeatureBank
 from dr_lab.models.hardware import CPU, Hardware
 from dr_lab.models.heads import Head, standardisation
 from dr_lab.models.inference import probabilities
@@ -23,7 +23,7 @@ from dr_lab.runner import assembly
 from dr_lab.runner.jobs import Job
 from dr_lab.runner.setting import Setting
 from dr_lab.runner.trainer import OnEpoch, train
-from dr_lab.strategies import Context, Correction, Ensemble, Refit, Retraining
+from dr_lab.strategies import Context, Correction, Ensemble, Refit, Retraining, Sampling
 
 OnFitEpoch = Callable[[str, dict[str, Any]], None]
 
@@ -39,13 +39,10 @@ def published_weights(setting: Setting) -> Path:
 class Fitter:
     def __init__(self, setting: Setting, folder: RunFolder, hardware: Hardware) -> None:
         self.setting, self.folder, self.hardware = setting, folder, hardware
-        self._bank: tuple[str, FeatureBank] | None = None  # only the latest, since each may hold a network
+        self._banks = Banks(folder.weights, hardware)
 
     def bank(self, key: str) -> FeatureBank:
-        if not self._bank or self._bank[0] != key:
-            weights = partial(self.folder.weights, key)
-            self._bank = key, FeatureBank(self.setting.spec, key, weights, self.setting.images, self.hardware)
-        return self._bank[1]
+        return self._banks.of(self.setting.spec, key, self.setting.images)
 
     def probabilities(self, model: Model, rows: np.ndarray) -> np.ndarray:
         return probabilities(model, rows, lambda network: self.bank(network.backbone), self.folder.weights)
@@ -70,10 +67,14 @@ class Fitter:
         bank = self.bank(self.setting.start_key)
         for flip in ("", *self.setting.experiment.inference.flips):
             bank.ensure(scored, flip)
-        for leaf in (leaf for job in jobs for leaf in job.leaves()):
-            if leaf.strategy.copy_augmentation or not leaf.strategy.parts:
-                assembly.view_slots(self.setting, leaf, bank)
-                assembly.fetch_copies(leaf, bank, Augmented(assembly.augmented_images(self.setting, leaf), True))
+        # One job for each way of drawing from each set of rows tells all that any job will need.
+        leaves = {key_of(x.train, x.rows.labels, x.strategy.one(Sampling)): x for job in jobs for x in job.leaves()}
+        wanted: dict[str, tuple[Augmented, list[np.ndarray]]] = {}
+        for leaf in leaves.values():
+            for view, pairs in assembly.drawable_views(self.setting, leaf):
+                wanted.setdefault(view.name, (view, []))[1].append(pairs)
+        for view, parts in wanted.values():
+            bank.slots(view, *np.hstack(parts))
 
     def fit(self, job: Job, on_epoch: OnFitEpoch, name: str = "") -> tuple[Model, list[Fit]]:
         if ensemble := job.strategy.one(Ensemble):
@@ -111,8 +112,10 @@ class Fitter:
         key = self.setting.network_key(job)
 
         def fit(checkpoint: Path, on_epoch: OnEpoch) -> Fit:
-            self._bank = None
-            parts = assembly.whole_network(self.setting, self.setting.network_job(job), self.start(), self.hardware.workers)
+            self._banks.release()
+            parts = assembly.whole_network(
+                self.setting, self.setting.network_job(job), self.start(), self.hardware.workers
+            )
             done = self._train(parts, self.hardware, checkpoint, on_epoch)
             if team.leads() and parts.module.encoder:
                 save_weights(parts.module.encoder.network, self.folder.weights(key))
@@ -127,7 +130,8 @@ class Fitter:
             centre, scale = standardisation(features)
             weights = {"centre": centre, "scale": scale, "offset": np.zeros(len(job.classes))}
             head = Head.of(weights | refit.fit((features - centre) * scale, job.rows, job.seed), "kernel")
-            done = Fit(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=time.monotonic() - started)
+            seconds, drawn = time.monotonic() - started, job.rows.counts.tolist()
+            done = Fit(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
         else:
             parts = assembly.head_alone(self.setting, job, bank)
             # A head's steps are too small to gain from a GPU.

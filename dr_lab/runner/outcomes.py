@@ -34,7 +34,9 @@ class Outcome:
         saved, scored = folder.cell(cell.key), cell.scored
         ends = np.cumsum([len(rows) for rows in scored.values()])[:-1]
         probabilities = dict(zip(scored, np.split(np.load(saved / "probabilities.npy"), ends), strict=True))
-        return cls(cell.place, cell.study, probabilities, CellRecord.model_validate_json((saved / "cell.json").read_bytes()))
+        return cls(
+            cell.place, cell.study, probabilities, CellRecord.model_validate_json((saved / "cell.json").read_bytes())
+        )
 
     @property
     def learner(self) -> Learner:
@@ -100,7 +102,9 @@ def _best_variants(outcomes: list[Outcome]) -> list[Outcome]:
     best = []
     for variants in rivals.values():
         for outcome in max(variants.values(), key=mean_score):
-            record = outcome.record.model_copy(update={"settings": f"{outcome.place.variant} {outcome.record.settings}".strip()})
+            record = outcome.record.model_copy(
+                update={"settings": f"{outcome.place.variant} {outcome.record.settings}".strip()}
+            )
             best.append(replace(outcome.moved(variant=BEST), record=record))
     return best
 
@@ -130,7 +134,9 @@ def _blend(place: Place, study: Study, members: list[Outcome]) -> Outcome:
         }
     )
     sets = members[0].probabilities
-    return Outcome(place, study, {s: np.average([m.probabilities[s] for m in members], 0, weights) for s in sets}, record)
+    return Outcome(
+        place, study, {s: np.average([m.probabilities[s] for m in members], 0, weights) for s in sets}, record
+    )
 
 
 def _member(member: BlendMember, own: list[Outcome], study: Study, folder: RunFolder) -> dict[tuple, Outcome]:

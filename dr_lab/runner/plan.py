@@ -16,6 +16,7 @@ from dr_lab.run_folder import Place, RunFolder
 from dr_lab.runner.jobs import Job
 from dr_lab.runner.setting import Setting
 from dr_lab.runner.study import Studies, Study
+from dr_lab.strategies import Correction, Ensemble, Refit
 from dr_lab.strategies.catalogue import Contender, contenders_of
 
 MAX_CELLS = 50_000
@@ -89,10 +90,13 @@ def make_plan(experiment: Experiment) -> Plan:
     for variant in variants.values():
         Recipe.of(variant.preprocess)
     count = sum(
-        len(contenders[name]) * len(v.backbones) * len(v.evaluation.seeds) * v.evaluation.folds for name, v in variants.items()
+        len(contenders[name]) * len(v.backbones) * len(v.evaluation.seeds) * v.evaluation.folds
+        for name, v in variants.items()
     )
     if count > MAX_CELLS:
-        raise DrLabError(f"This experiment has {count:,} cells, over the limit of {MAX_CELLS:,}. Split it into several.")
+        raise DrLabError(
+            f"This experiment has {count:,} cells, over the limit of {MAX_CELLS:,}. Split it into several."
+        )
 
     maker, folder = Studies(), RunFolder(experiment.output)
     # Ranks and other launches wait here, and then find the images cached.
@@ -112,7 +116,9 @@ def make_plan(experiment: Experiment) -> Plan:
             elif reason:
                 faults.add("Strategies that cannot work on this data", f"{contender.name}: {reason}")
         cells += [
-            Cell(Place(variant=name, backbone=backbone, strategy=contender.name, seed=seed, fold=fold), study, contender)
+            Cell(
+                Place(variant=name, backbone=backbone, strategy=contender.name, seed=seed, fold=fold), study, contender
+            )
             for backbone in study.specs
             for fold, seed in study.splits.by_fold_and_seed
             for contender in contenders[name]
@@ -128,5 +134,8 @@ def _jobs(study: Study, contender: Contender, fold: int, seed: int) -> list[Job]
 
 
 def _refusal(study: Study, contender: Contender) -> str | None:
+    for trial in contender.trials if study.experiment.training.mode == "frozen" else ():
+        if (refit := trial.one(Refit)) and trial.without(Refit, Correction, Ensemble).parts:
+            return f"{refit.name} fits the head itself, so with a frozen backbone its other parts have nothing to train"
     reasons = (job.refusal() for split in study.splits.by_fold_and_seed for job in _jobs(study, contender, *split))
     return next(filter(None, reasons), None)

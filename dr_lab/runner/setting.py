@@ -39,7 +39,14 @@ class Setting:
         """The setting of the pre-training job: the whole network, with none of the later stage's limits."""
         experiment, stage = self.experiment, self.experiment.pretrain
         assert stage
-        changes = {"mode": "finetune", "blocks": None, "rounds": 1, "keep_if": {}, "epochs": stage.epochs, "lr": stage.lr}
+        changes = {
+            "mode": "finetune",
+            "blocks": None,
+            "rounds": 1,
+            "keep_if": {},
+            "epochs": stage.epochs,
+            "lr": stage.lr,
+        }
         if "[" in experiment.training.stop_metric:
             changes["stop_metric"] = "auc"
         experiment = experiment.model_copy(update={"training": experiment.training.model_copy(update=changes)})
@@ -74,7 +81,9 @@ class Setting:
         return self._key(self.head_job(job), False, self.start_key, self.experiment.training.views)
 
     def model_key(self, job: Job) -> str:
-        return key_of([self.head_key(leaf) for leaf in job.leaves()], [j.strategy.identity for j in (job, *job.leaves())])
+        return key_of(
+            [self.head_key(leaf) for leaf in job.leaves()], [j.strategy.identity for j in (job, *job.leaves())]
+        )
 
     def _key(self, job: Job, whole_network: bool, *start: object) -> str:
         experiment, contents = self.experiment, self.images.contents
@@ -88,5 +97,6 @@ class Setting:
             [job.classes.ordinal, job.classes.is_positive, job.strategy.identity, job.seed],
             [self.schedule(job, whole_network), training.budget, training.precision, experiment.augmentation],
             [experiment.head.hidden, experiment.head.dropout],
-            [evaluation.score, evaluation.at_specificity, evaluation.at_prevalence] * ("score" in watched or "_at_" in watched),
+            [evaluation.score, evaluation.at_specificity, evaluation.at_prevalence]
+            * ("score" in watched or "_at_" in watched),
         )

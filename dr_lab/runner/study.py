@@ -76,7 +76,9 @@ class Study:
         if not self.experiment.pretrain:
             return None
         rows = self.dataset.rows.iloc[self.dataset.rows_of(PRETRAIN)]
-        train, validation = (part.index.to_numpy() for part in set_aside(rows, self.experiment.evaluation.validation, 0))
+        train, validation = (
+            part.index.to_numpy() for part in set_aside(rows, self.experiment.evaluation.validation, 0)
+        )
         job = self._job(Strategy(), PRETRAIN, train, validation, 0)
         if not (job.rows.counts.all() and job.classes.count(job.validation_labels).all()):
             raise DrLabError("pretrain.data needs two patients of each class. Merge or ignore its smallest class.")

@@ -52,7 +52,7 @@ class KeepBest(Callback):
         state["history"].append({"epoch": epoch + 1} | values)
         self.on_epoch(state["history"][-1])
 
-        starts_at = max((part.starts_at() for part in self.module.imbalance_strategy.parts), default=0)
+        starts_at = max([schedule.settling, *(part.starts_at() for part in self.module.imbalance_strategy.parts)])
         first_eligible = min(math.ceil(starts_at * schedule.epochs), schedule.epochs - 1)
         value = direction(schedule.stop_metric) * values[schedule.stop_metric]
         # Log loss settles ties, which are the rule once an easy validation set is ranked perfectly.

@@ -20,9 +20,9 @@ from dr_lab.errors import DrLabError
 from dr_lab.files import atomic, write_text
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.spec import Model, networks_in
-from dr_lab.run_folder import CellRecord, Failure
+from dr_lab.run_folder import CellRecord
 from dr_lab.runner.fitting import Fitter, OnFitEpoch, published_weights
-from dr_lab.runner.outcomes import Outcome
+from dr_lab.runner.outcomes import Outcome, from_other_run
 from dr_lab.runner.plan import Cell, Plan
 from dr_lab.strategies import Strategy
 from dr_lab.tracking.tracker import Tracker
@@ -30,6 +30,10 @@ from dr_lab.tracking.tracker import Tracker
 
 def check_ready(cells: list[Cell]) -> None:
     """The checks that need torch, and the downloads. They come before any training or submission."""
+    for study in {id(cell.study): cell.study for cell in cells}.values():
+        for member in (member for members in study.experiment.blends.values() for member in members):
+            if member.run:
+                from_other_run(member.run, member.backbone, study)
     for cell in {(cell.place.variant, cell.place.backbone, cell.place.strategy): cell for cell in cells}.values():
         setting, training = cell.setting, cell.study.experiment.training
         if setting.spec.weights != "random":
@@ -98,7 +102,7 @@ def _guarded(plan: Plan, cells: list[Cell], action: Callable[[], None]) -> bool:
         log = plan.folder.work("logs", f"{cells[0].key}.log")
         write_text(log, traceback.format_exc())
         for cell in cells:
-            write_text(plan.folder.work("failures", cell.key), Failure(cause=cause, log=str(log)).model_dump_json())
+            plan.folder.fail(cell.key, cause, log)
         say(f"Failed: {cells[0].place}{f' and {len(cells) - 1} more' * (len(cells) > 1)}: {cause}")
         if team.size() > 1 and not isinstance(error, DrLabError):  # the other ranks are no longer in step
             raise DrLabError(cause) from None
@@ -127,7 +131,8 @@ def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
         settings=_settings(jobs[chosen].strategy),
         seconds=sum(fit.seconds for _, fits in trials for fit in fits),
         runtime=_runtime(model, fitter) if "runtime" in study.experiment.evaluation.score else 0,
-        hardware=f"{team.size()} × " * (team.size() > 1) + f"{fitter.hardware.name}, {fitter.hardware.precision} precision",
+        hardware=f"{team.size()} × " * (team.size() > 1)
+        + f"{fitter.hardware.name}, {fitter.hardware.precision} precision",
     )
     if team.leads():
         folder = fitter.folder.cell(cell.key)
@@ -139,7 +144,9 @@ def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
 
 def _settings(strategy: Strategy) -> str:
     options = ((part.name, part.model_dump(exclude={"augmentation"}, exclude_none=True)) for part in strategy.parts)
-    return " + ".join(f"{name}({', '.join(f'{k}={v}' for k, v in own.items())})" if own else name for name, own in options)
+    return " + ".join(
+        f"{name}({', '.join(f'{k}={v}' for k, v in own.items())})" if own else name for name, own in options
+    )
 
 
 @torch.no_grad()

@@ -79,7 +79,9 @@ def load_plugin(plugin: str) -> None:
 def _distinct_names(entries: list[Entry]) -> list[str]:
     uses = Counter(name for name, _ in entries)
     names = [
-        f"{name}({', '.join(f'{key}={value}' for key, value in options.items())})" if uses[name] > 1 and options else name
+        f"{name}({', '.join(f'{key}={value}' for key, value in options.items())})"
+        if uses[name] > 1 and options
+        else name
         for name, options in entries
     ]
     for name, count in Counter(names).items():
@@ -113,7 +115,10 @@ def _grid(entries: list[Entry], with_defaults: bool) -> list[Strategy]:
     grid = []
     for values in itertools.product(*axes.values()):
         setting = dict(zip(axes, values, strict=True))
-        chosen = [{name: {key: v for (at, key), v in setting.items() if at == place}} for place, (name, _) in enumerate(entries)]
+        chosen = [
+            {name: {key: v for (at, key), v in setting.items() if at == place}}
+            for place, (name, _) in enumerate(entries)
+        ]
         grid.append(Strategy(parts_of(chosen)))
         if conflict := grid[-1].conflict():
             raise DrLabError(f"strategies: {conflict}. Remove one of them.")

@@ -31,6 +31,7 @@ class TwoStage(Ensemble):
     second: Many[Named] = ["smote_geometric"]
     healthy: Text | None = None
     join = "product"
+    raises_recall = False  # that is up to its stages
 
     def healthy_class(self, classes: Classes) -> str | None:
         if self.healthy:

@@ -55,7 +55,9 @@ class Imblearn(Resampling):
     def _sampler(self) -> Any:
         from imblearn import combine, over_sampling, under_sampling
 
-        known = {name: getattr(kind, name) for kind in (over_sampling, under_sampling, combine) for name in kind.__all__}
+        known = {
+            name: getattr(kind, name) for kind in (over_sampling, under_sampling, combine) for name in kind.__all__
+        }
         if self.sampler not in known:
             raise DrLabError(f"imblearn: there is no sampler '{self.sampler}'. {suggestion(self.sampler, known)}")
         try:

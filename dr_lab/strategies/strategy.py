@@ -61,8 +61,6 @@ class Strategy:
         for part in self.parts:
             if part.needs_linear_output and self.output != "linear":
                 return f"{part.name} needs a plain linear output layer, and another part replaces that"
-        if (refit := self.one(kinds.Refit)) and len(self.parts) > 1:
-            return f"{refit.name} fits the head by its own method, so it combines with no other part"
         return None
 
     def draw(self, rows: Rows, once: np.random.Generator, fresh: np.random.Generator) -> Draw:

@@ -153,4 +153,6 @@ class Tracker:
     def _fall_back(self, error: Exception) -> None:
         if self.mode != "disabled":
             self.mode = "offline" if self.mode == "online" else "disabled"
-            say(f"W&B failed ({str(error).splitlines()[0] if str(error) else error!r}). Its logging is now {self.mode}.")
+            say(
+                f"W&B failed ({str(error).splitlines()[0] if str(error) else error!r}). Its logging is now {self.mode}."
+            )

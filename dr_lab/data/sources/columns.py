@@ -14,14 +14,9 @@ USUAL_NAMES = {
 
 
 def could_be_header(cells: set[str], data: Data) -> bool:
-    has_image = normal_column(data.image) in cells if data.image else not cells.isdisjoint((*USUAL_NAMES["image"], "id"))
-    has_label = normal_column(data.label) in cells if data.label else len(cells - {""}) > 1
-    return has_image and has_label and (bool(data.label) or _is_plausible(cells))
-
-
-def _is_plausible(cells: set[str]) -> bool:
-    """A title that was split at its spaces can hold the word `image` too."""
-    return not cells.isdisjoint(USUAL_NAMES["label"]) and not any({",", ";"} & set(cell) for cell in cells)
+    images = [normal_column(data.image)] if data.image else [*USUAL_NAMES["image"], "id"]
+    labels = [normal_column(data.label)] if data.label else USUAL_NAMES["label"]
+    return not (cells.isdisjoint(images) or cells.isdisjoint(labels))
 
 
 def guess(table: Table, data: Data) -> Layout:

@@ -41,7 +41,9 @@ def assign_classes(rows: pd.DataFrame, data: Data, layout: Layout, faults: Fault
     labels = pd.Series([renamed.get(label_key(label), label) for label in rows.label], rows.index, dtype=str)
     ignored = set(map(label_key, data.ignore))
     is_ignored = rows.label.map(label_key).isin(ignored) | labels.map(label_key).isin(ignored)
-    left_out = pd.Series("", rows.index).mask(labels == "", "no label").mask(is_ignored, "label " + rows.label + " ignored")
+    left_out = (
+        pd.Series("", rows.index).mask(labels == "", "no label").mask(is_ignored, "label " + rows.label + " ignored")
+    )
     kept = labels[left_out == ""]
 
     names = _names(kept, data, layout, ignored)

@@ -30,7 +30,9 @@ def generate(settings: Synthetic) -> Path:
 
 def _write(settings: Synthetic, folder: Path) -> None:
     rng = np.random.default_rng(settings.seed)
-    grades = np.searchsorted(np.cumsum(SCREENING_SHARES), (rng.permutation(settings.patients) + 0.5) / settings.patients)
+    grades = np.searchsorted(
+        np.cumsum(SCREENING_SHARES), (rng.permutation(settings.patients) + 0.5) / settings.patients
+    )
     lines = ["image,grade,patient"]
     with progress("Drawing synthetic eyes", settings.patients) as advance:
         for number, grade in enumerate(grades):

@@ -19,6 +19,9 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *SPREADSHEETS)
 MAX_TABLE_BYTES = 500_000_000
 ROWS_SEARCHED_FOR_HEADER = 50
 
+# A line added to a CSV file. An unclosed quote swallows it, as it does the rows before it.
+_END = "\ufdd0"
+
 Grid = list[list[str]]
 
 
@@ -65,7 +68,8 @@ def read_table(path: Path, is_header: Callable[[set[str]], bool], sheet: str | N
     if len(found) > 1 and path.suffix.lower() in SPREADSHEETS:
         raise DrLabError(f"{path} has labels on the sheets {', '.join(found)}. Choose one with data.sheet.")
     if found:
-        name = max(found, key=lambda name: len(tops[name][found[name]]))
+        # The right separator also splits the rows below; a title that was split at its spaces has none.
+        name = max(found, key=lambda name: sum(len(row) > 1 for row in tops[name][found[name] :]))
         return _below_header(path, list(grids[name]()), found[name])
     widths = [(sum(map(bool, row)), -i, name) for name, top in tops.items() for i, row in enumerate(top)]
     if not widths or not max(widths)[0]:
@@ -87,6 +91,8 @@ def read_list(path: Path, columns: tuple[str, ...]) -> Table:
 
 def _below_header(path: Path, grid: Grid, place: int) -> Table:
     header = grid[place]
+    if grid[-1][-1:] and grid[-1][-1].endswith(_END):
+        raise DrLabError(f"{path}, row {len(grid)}: a quote is never closed. Close it.")
     # Tables that were joined end to end repeat their header.
     rows = {n: row for n, row in enumerate(grid[place + 1 :], place + 2) if any(row) and row != header}
     faults = Faults()
@@ -127,29 +133,24 @@ def _text(path: Path) -> str:
 
 
 def _csv_rows(path: Path, text: str, separator: str) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    line = 1
+    reader = csv.reader(io.StringIO(f"{text}\n{_END}", newline=""), delimiter=separator, skipinitialspace=True)
     try:
-        for row in reader:
-            # An unclosed quote swallows the rest of the file, and with it the rows.
-            if reader.line_num > line and _ends_inside_quotes(text, row[-1]):
-                raise csv.Error("a quote is never closed")
-            line = reader.line_num + 1
-            yield [cell.strip() for cell in row]
+        yield from ([cell.strip() for cell in row] for row in reader if row != [_END])
     except csv.Error as error:
-        raise DrLabError(f"{path}, row {line}: {error}. Check its quotes.") from None
-
-
-def _ends_inside_quotes(text: str, last_cell: str) -> bool:
-    return text.endswith('"' + last_cell.replace('"', '""'))
+        raise DrLabError(f"{path}, near row {reader.line_num}: {error}. Check its quotes.") from None
 
 
 def _sheets(path: Path) -> dict[str, Grid]:
     with python_calamine.CalamineWorkbook.from_path(path) as book:
         return {
-            name: [list(map(_cell, row)) for row in book.get_sheet_by_name(name).to_python(skip_empty_area=False)]
+            name: [list(map(_cell, row)) for row in _sheet_rows(book, name)]
             for name in book.sheet_names
         }
+
+
+def _sheet_rows(book: python_calamine.CalamineWorkbook, name: str) -> list:
+    # With the empty rows above the table, so that row numbers are the spreadsheet's own.
+    return book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
 
 
 def _parquet(path: Path) -> dict[str, Grid]:

@@ -1,0 +1,3 @@
+from dr_lab.cli import main
+
+main()

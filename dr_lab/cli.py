@@ -1,0 +1,197 @@
+"""The command line. Each command imports what it needs, so that help and errors come at once."""
+
+import contextlib
+import errno
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from dr_lab.errors import DrLabError, ListedError
+
+ROWS_SHOWN = 100
+
+app = typer.Typer(
+    help="Find out which class-imbalance strategy is really better on your medical images.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Experiment = Annotated[str, Argument(help="A shipped experiment's name, or a YAML file.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[key=value ...]", help="Settings that override the file.")]
+RunDir = Annotated[Path, Argument(help="A run folder, such as runs/demo.")]
+
+
+def _checked(experiment: str, overrides: list[str] | None) -> list[str]:
+    """Reads the file first, so that a mistake in it does not wait for the libraries to load."""
+    from dr_lab.config.loading import load_experiment
+
+    load_experiment(experiment, overrides or [])
+    return [experiment, *(overrides or [])]
+
+
+@app.command()
+def run(experiment: Experiment, overrides: Overrides = None) -> None:
+    """Run an experiment. Running it again resumes."""
+    arguments = _checked(experiment, overrides)
+    from dr_lab.commands.run import run
+
+    run(*arguments)
+
+
+@app.command()
+def plan(experiment: Experiment, overrides: Overrides = None) -> None:
+    """Show the cells, what is shared or done, and the rows of each fold."""
+    arguments = _checked(experiment, overrides)
+    from dr_lab.commands.look import plan
+
+    plan(*arguments)
+
+
+@app.command()
+def inspect(experiment: Experiment, overrides: Overrides = None) -> None:
+    """Audit the data: counts, samples, duplicates and shortcuts."""
+    arguments = _checked(experiment, overrides)
+    from dr_lab.commands.look import inspect
+
+    inspect(*arguments)
+
+
+@app.command()
+def sweep(
+    experiment: Experiment,
+    overrides: Overrides = None,
+    cluster: Annotated[Path | None, Option(help="A cluster file: submit to Slurm.")] = None,
+    jobs: Annotated[int | None, Option(min=1, help="Cells at once on each GPU, or on a machine without one.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would go to Slurm.")] = False,
+    wandb: Annotated[bool, Option("--wandb", help="Write a sweep file for W&B agents.")] = False,
+) -> None:
+    """Run the same cells side by side, on this machine or on Slurm."""
+    arguments = _checked(experiment, overrides)
+    from dr_lab.commands.run import sweep
+
+    sweep(*arguments, cluster=cluster, jobs=jobs, dry_run=dry_run, wandb=wandb)
+
+
+@app.command()
+def status(run_dir: RunDir) -> None:
+    """Show which cells are done, running, waiting or failed."""
+    from dr_lab.commands.look import status
+
+    status(run_dir)
+
+
+@app.command()
+def report(run_dir: RunDir) -> None:
+    """Rebuild the tables and the report from saved predictions."""
+    from dr_lab.commands.run import report
+
+    report(run_dir)
+
+
+@app.command()
+def predict(
+    run_dir: RunDir,
+    images: Annotated[
+        list[Path], Argument(help="Files and folders; or a table of ids, and the folder to find them in.")
+    ],
+    out: Annotated[Path, Option(help="The CSV file to write.")],
+    strategy: Annotated[str | None, Option(help="By default, the report's leader.")] = None,
+    backbone: Annotated[str | None, Option(help="A backbone or blend; by default, the leader's.")] = None,
+    fold: Annotated[int | None, Option(help="One fold's model, instead of the ensemble.")] = None,
+    seed: Annotated[int | None, Option(help="By default, the run's first.")] = None,
+    submission: Annotated[bool, Option("--submission", help="Write only id and class, as Kaggle wants.")] = False,
+) -> None:
+    """Predict new images with a finished run. For research; not a medical device."""
+    from dr_lab.commands.predict import predict
+
+    table = predict(
+        run_dir, images, out, strategy=strategy, backbone=backbone, fold=fold, seed=seed, submission=submission
+    )
+    if failed := [f"{row.image}: {row.error}" for row in table.itertuples() if row.error]:
+        raise ListedError({"Images that were not scored": failed})
+
+
+@app.command("list")
+def list_all() -> None:
+    """List experiments, strategies, backbones, recipes and layouts."""
+    from dr_lab.commands.look import list_all
+
+    list_all()
+
+
+@app.command()
+def dashboard(run_dir: RunDir) -> None:
+    """Build the run's W&B workspace."""
+    from dr_lab.run_folder import RunFolder
+    from dr_lab.tracking.dashboard import build_dashboard
+
+    print(build_dashboard(RunFolder(run_dir).experiment))
+
+
+@app.command()
+def cache(
+    prune: Annotated[
+        float | None, Option(min=0, metavar="DAYS", help="Delete what has not been used for so many days.")
+    ] = None,
+) -> None:
+    """List the cache, or prune it."""
+    from dr_lab.commands.cache import cache
+
+    cache(prune)
+
+
+@app.command(hidden=True)
+def work(ticket: Path) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    from dr_lab.launch.ticket import Ticket
+
+    Ticket.model_validate_json(ticket.read_bytes()).redeem()
+
+
+@app.command(hidden=True)
+def agent(number: Annotated[int, Option()]) -> None:
+    from dr_lab.commands.run import run_variant
+
+    run_variant(number)
+
+
+def _end_with_launcher() -> None:
+    os.read(0, 1)  # a pipe that closes however the launcher dies
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except ListedError as error:
+        message = error.text(ROWS_SHOWN)
+        if message != str(error):
+            from dr_lab.files import cache_folder, write_text
+
+            write_text(path := cache_folder() / "last_error.txt", str(error))
+            message += f"\nThe whole list is in {path}"
+        sys.exit(f"Error: {message}")
+    except DrLabError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            sys.exit(
+                f"Error: the disk is full{f' at {error.filename}' if error.filename else ''}. What was finished is kept. "
+                "Free some space (see `dr-lab cache`), then run the same command."
+            )
+        sys.exit(f"Error: {error}")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with exit_on_error():
+        app(prog_name="dr-lab")

@@ -1,0 +1,112 @@
+"""`predict`: a finished run's models on new images. It needs the run folder and nothing else."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from dr_lab.analysis.calibration import recalibrated
+from dr_lab.analysis.decisions import decide
+from dr_lab.analysis.metrics import direction
+from dr_lab.config.experiment import HELD_OUT
+from dr_lab.config.training import Training
+from dr_lab.console import say
+from dr_lab.csvs import write_csv
+from dr_lab.data.cache import ImageCache, Images
+from dr_lab.data.recipes import Recipe
+from dr_lab.data.sources.new_images import list_new_images
+from dr_lab.errors import DrLabError, suggestion
+from dr_lab.keys import key_of
+from dr_lab.models.spec import Network, networks_in
+from dr_lab.run_folder import RunFolder, SavedModel, chosen_folds
+
+
+def predict(
+    run_dir: str | Path,
+    images: str | Path | Sequence[str | Path],
+    out: str | Path | None = None,
+    *,
+    strategy: str | None = None,
+    backbone: str | None = None,
+    fold: int | None = None,
+    seed: int | None = None,
+    submission: bool = False,
+) -> pd.DataFrame:
+    """Takes files, folders or a table of ids. An image that cannot be read gets its reason in `error`."""
+    folder = RunFolder(Path(run_dir))
+    classes, models = folder.record.question.classes, _choose(folder, strategy, backbone, fold, seed)
+    inputs = [Path(path) for path in ([images] if isinstance(images, str | Path) else images)]
+    if out and (Path(out).is_dir() or Path(out).resolve() in [path.resolve() for path in inputs]):
+        raise DrLabError(f"--out {out} is a folder or one of the inputs. Name a new file.")
+    table, id_column = list_new_images(inputs, folder.experiment.data.image)
+    say(
+        f"{models[0].backbone}, {models[0].strategy}, seed {models[0].seed}, fold(s) {', '.join(str(m.fold) for m in models)}; "
+        f"positive: {', '.join(classes.positive)}{'; trained on synthetic images' * bool(folder.experiment.data.synthetic)}"
+    )
+    each = _probabilities(folder, models, table)
+    scored = table.index[table.error == ""]
+    mean = np.mean(each, 0)
+    calibrated = np.mean(
+        [recalibrated(p, np.array(model.calibration)) for p, model in zip(each, models, strict=True)], 0
+    )
+    decisions = decide(mean, np.mean([model.rule for model in models], 0), classes)
+    columns = {"prediction": np.array(classes.names)[decisions]}
+    for prefix, values in (("p", mean), ("calibrated", calibrated)):
+        columns |= {f"{prefix}_{name}": values[:, number] for number, name in enumerate(classes.names)}
+    result = table[["image"]].join(pd.DataFrame(columns, scored)).join(table.error)
+    if out:
+        label = folder.record.facts["label_column"] or "prediction"
+        written = result[["image", "prediction"]].set_axis([id_column, label], axis=1) if submission else result
+        write_csv(Path(out), written)
+        say(f"{len(scored):,} of {len(table):,} images scored: {out}")
+    return result
+
+
+def _choose(
+    folder: RunFolder, strategy: str | None, backbone: str | None, fold: int | None, seed: int | None
+) -> list[SavedModel]:
+    question, summary = folder.record.question, folder.table("summary.csv")
+    models = [model for model in folder.models if model.variant == question.variant]
+    for key, wanted in (("backbone", backbone), ("strategy", strategy), ("seed", seed), ("fold", fold)):
+        known = [str(getattr(model, key)) for model in models]
+        if wanted is not None and str(wanted) not in known:
+            raise DrLabError(f"{folder.path} has no {key} '{wanted}'. {suggestion(str(wanted), known)}")
+        models = [model for model in models if wanted in (None, getattr(model, key))]
+    primary = summary[(summary.variant == question.variant) & (summary.set == HELD_OUT) & (summary.decision == "tuned")]
+    values = primary[primary.metric == question.metric].set_index(["backbone", "strategy"]).value.to_dict()
+    first = max(
+        models, key=lambda m: np.nan_to_num(direction(question.metric) * values[m.backbone, m.strategy], nan=-np.inf)
+    )
+    folds = [m for m in models if (m.backbone, m.strategy, m.seed) == (first.backbone, first.strategy, first.seed)]
+    return [folds[place] for place in chosen_folds(folds, folder.experiment.inference.folds)]
+
+
+def _probabilities(folder: RunFolder, models: list[SavedModel], table: pd.DataFrame) -> list[np.ndarray]:
+    """Of the readable images, for each model. Fills in the others' `error`."""
+    from dr_lab.models.features import Banks
+    from dr_lab.models.hardware import Hardware
+    from dr_lab.models.inference import probabilities
+
+    networks = [network for model in models for network in networks_in(model.model)]
+    for path in (folder.weights(key) for network in networks for key in (network.backbone, network.head)):
+        if not path.is_file():
+            raise DrLabError(f"{path} is missing. Copy the whole run folder, with its weights/.")
+
+    def view(network: Network) -> str:
+        return key_of(network.preprocess, network.spec.size)
+
+    caches = {view(network): ImageCache(Recipe.of(network.preprocess), network.spec.size) for network in networks}
+    for cache in caches.values():
+        table["key"], broken = cache.ingest(table.path.tolist())
+        table["error"] = table.error.mask(table.error == "", table.path.map(lambda path, b=broken: b.get(path, "")))
+    keys = table.key[table.error == ""].tolist()
+    if not keys:
+        return [np.empty((0, len(folder.record.question.classes)))] * len(models)
+    images: dict[str, Images] = {name: cache.images(keys) for name, cache in caches.items()}
+    banks = Banks(folder.weights, Hardware.for_training(Training(precision=folder.experiment.training.precision)))
+    rows = np.arange(len(keys))
+    return [
+        probabilities(model.model, rows, lambda n: banks.of(n.spec, n.backbone, images[view(n)]), folder.weights)
+        for model in models
+    ]

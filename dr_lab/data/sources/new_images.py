@@ -1,0 +1,56 @@
+"""The images to predict: files, folders, or those that a table of ids names."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from dr_lab.data.sources.columns import USUAL_NAMES
+from dr_lab.data.sources.image_files import ImageIndex, walk_images
+from dr_lab.data.sources.manifest import MAX_IMAGES
+from dr_lab.data.sources.tables import TABLE_SUFFIXES, normal_column, read_table
+from dr_lab.errors import DrLabError
+
+
+def list_new_images(inputs: list[Path], column: str | None) -> tuple[pd.DataFrame, str]:
+    """Rows of image, path and error; and the name of the id column."""
+    tables = [path for path in inputs if path.suffix.lower() in TABLE_SUFFIXES]
+    others = [path for path in inputs if path not in tables]
+    rows: list[tuple[str, str, str]] = []
+    name = "image"
+    if tables:
+        if len(tables) > 1 or len(others) > 1 or not all(path.is_dir() for path in others):
+            raise DrLabError("Give one table of ids, and at most one folder to find them in.")
+        name, ids = _ids(tables[0], column)
+        index = ImageIndex((others[0] if others else tables[0].parent).absolute())
+        for image in ids:
+            found = index.find(image)
+            error = (
+                ""
+                if len(found) == 1
+                else f"matches {' and '.join(found[:3])}"
+                if found
+                else f"not found under {index.root}"
+            )
+            rows.append((image, "" if error else found[0], error))
+    else:
+        for path in others:
+            below = [path / file for file in walk_images(path)] if path.is_dir() else [path]
+            shown_from = path if len(others) == 1 and path.is_dir() else None
+            rows += [
+                ((file.relative_to(shown_from) if shown_from else file).as_posix(), str(file.absolute()), "")
+                for file in below
+            ]
+    if not 0 < len(rows) <= MAX_IMAGES:
+        raise DrLabError(
+            f"{', '.join(map(str, inputs))}: {len(rows):,} images found, and dr-lab takes 1 to {MAX_IMAGES:,}."
+        )
+    return pd.DataFrame(rows, columns=["image", "path", "error"]), name
+
+
+def _ids(path: Path, column: str | None) -> tuple[str, list[str]]:
+    names = [normal_column(column or ""), *USUAL_NAMES["image"], "id"][not column :]
+    table = read_table(path, lambda cells: not cells.isdisjoint(names))
+    for name in names:
+        for title in (title for title in table.header if normal_column(title) == name):
+            return title, table.column(title)
+    raise DrLabError(f"{path} has no column of image ids. Put the heading `image` above them.")

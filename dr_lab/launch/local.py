@@ -1,0 +1,82 @@
+"""Workers on this machine: the ranks of one cell, or several cells at once."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+from dr_lab import team
+from dr_lab.config.training import Training
+from dr_lab.console import progress
+from dr_lab.data.cache import usable_cores
+from dr_lab.errors import DrLabError
+from dr_lab.launch.ticket import Ticket
+from dr_lab.runner.plan import Cell, Plan
+
+
+def check_world(training: Training) -> None:
+    launched, wanted = team.launched_size(), training.devices * training.nodes
+    if launched != wanted and (launched > 1 or training.nodes > 1):
+        raise DrLabError(
+            f"training.devices × training.nodes is {wanted}, but {launched} process(es) were started. Start one for "
+            f"each device: `srun --nodes {training.nodes} --ntasks-per-node {training.devices}`, or torchrun."
+        )
+
+
+def run_here(plan: Plan, cells: list[Cell], cells_at_once: int | None) -> None:
+    """`cells_at_once` is for each GPU, or for a machine without one. None picks what suits; 0 stays in this process."""
+    from dr_lab.models.hardware import Hardware
+    from dr_lab.runner.worker import work
+
+    training = plan.experiment.training
+    hardware = Hardware.for_training(training)
+    if training.devices > 1 and team.launched_size() == 1:
+        _spawn(plan, cells, _ranks(training.devices), in_step=True)
+        return
+    gpus = _visible_gpus() if hardware.on_gpu else [None]
+    usual = 2 if hardware.on_gpu else usable_cores() if training.mode == "frozen" else max(usable_cores() // 4, 1)
+    places = [{"CUDA_VISIBLE_DEVICES": gpu} if gpu else {} for gpu in gpus] * (cells_at_once or usual)
+    if cells_at_once == 0 or team.launched_size() > 1 or min(len(places), len(cells)) == 1:
+        work(plan, cells)
+        return
+    work(plan, cells, shared_only=True)
+    _spawn(plan, cells, places[: len(cells)], in_step=False)
+
+
+def _visible_gpus() -> list[str]:
+    import torch
+
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+
+
+def _ranks(count: int) -> list[dict[str, str]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(count)}
+    return [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank), "GROUP_RANK": "0"} for rank in range(count)]
+
+
+def _spawn(plan: Plan, cells: list[Cell], environments: list[dict[str, str]], in_step: bool) -> None:
+    command = Ticket(experiment=plan.experiment, keys=[cell.key for cell in cells]).command()
+    # A worker finds the user's plugins where this process does.
+    shared = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    shared["OMP_NUM_THREADS"] = str(max(usable_cores() // len(environments), 1))
+    log_path = plan.folder.work("logs", f"workers-{os.getpid()}.log")
+    with log_path.open("w") as log, progress("Cells", len(cells)) as advance:
+        streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+        workers = [subprocess.Popen(command, env=os.environ | shared | own, **streams) for own in environments]  # type: ignore[call-overload]
+        try:
+            waiting = {cell.key for cell in cells}
+            while None in (codes := [worker.poll() for worker in workers]) and not (in_step and any(codes)):
+                time.sleep(0.25)
+                done = set(filter(plan.folder.is_done, waiting))
+                waiting -= done
+                advance(len(done))
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.communicate()
+    for cell in cells:
+        if not plan.folder.is_done(cell.key) and not plan.folder.failure(cell.key):
+            last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
+            plan.folder.fail(cell.key, f"Its worker ended early, with status {codes}. {last_line}", log_path)

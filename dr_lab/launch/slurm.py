@@ -1,0 +1,198 @@
+"""Submits a plan to Slurm through submitit: shared steps, then baselines, then the other cells, then the report."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from dr_lab.config.experiment import BASELINE, Experiment
+from dr_lab.config.loading import read_yaml
+from dr_lab.config.section import Many, Section, Text, validated
+from dr_lab.console import say, show_table
+from dr_lab.errors import DrLabError
+from dr_lab.files import cache_folder, write_json
+from dr_lab.keys import key_of
+from dr_lab.launch.ticket import Ticket
+from dr_lab.run_folder import RunFolder
+from dr_lab.runner.plan import Cell, Plan, make_plan
+
+REPORT = "report"
+
+
+class Cluster(Section):
+    partition: Text | None = None
+    account: Text | None = None
+    minutes: int = Field(240, ge=1)
+    gpus: int | None = Field(None, ge=0)  # on each node of a job; by default, training.devices
+    cpus: int = Field(8, ge=1)  # for each rank
+    memory_gb: float | None = Field(None, gt=0)
+    parallel_jobs: int = Field(16, ge=1)
+    cells_per_job: int | None = Field(None, ge=1)
+    max_array: int = Field(1000, ge=1)
+    setup: Many[str] = Field(default_factory=list)
+    extra: dict[str, Text] = Field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Cluster":
+        if not path.is_file():
+            raise DrLabError(f"The cluster file {path} does not exist.")
+        return validated(cls, read_yaml(path), str(path))
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a job calls. submitit alone requeues it, at the time limit or on preemption."""
+
+    action: Callable[[], object]
+
+    def __call__(self) -> None:
+        from dr_lab.cli import exit_on_error
+
+        with exit_on_error():
+            self.action()
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def queued_jobs() -> dict[str, str]:
+    """This user's jobs and their states. submitit asks sacct, which a cluster without accounting cannot answer."""
+    if not shutil.which("squeue"):
+        return {}
+    listing = subprocess.run(["squeue", "--me", "-h", "-r", "-o", "%i %T"], capture_output=True, text=True, check=False)
+    if listing.returncode:
+        raise DrLabError(f"squeue failed, so it is not known what is queued: {listing.stderr.strip()}")
+    return dict(line.split() for line in listing.stdout.splitlines())
+
+
+def submitted_jobs(folder: RunFolder) -> dict[str, str]:
+    """The latest job of each cell, and of the report."""
+    path = folder.work("slurm", "jobs.json")
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+class Slurm:
+    def __init__(self, cluster: Cluster, experiment: Experiment) -> None:
+        self.cluster, self.experiment, self.folder = cluster, experiment, RunFolder(experiment.output)
+
+    def cache_images(self) -> None:
+        """The plan needs the cached images, and a login node is no place to decode a whole data set."""
+        sources = self.experiment.model_dump(
+            mode="json", include={"data", "external", "pretrain", "preprocess", "backbones", "sweep"}
+        )
+        marker = cache_folder("prepared") / key_of(sources)
+        if not marker.exists():
+            experiment = self.experiment
+            [job] = self._submit("cache", [lambda: make_plan(experiment).skipped], [], trains=False)
+            say(f"Job {job} is caching and checking the images. Waiting for it before the rest is submitted.")
+            _wait_for(job)
+            marker.touch()  # if the job failed, planning here gives its error
+
+    def submit(self, plan: Plan, finish: Callable[[], object], dry_run: bool) -> None:
+        jobs, queue = submitted_jobs(self.folder), queued_jobs()
+        pending = plan.pending()
+        alive = sorted({jobs[cell.key] for cell in pending if jobs.get(cell.key) in queue})
+        stages = self._stages([cell for cell in pending if jobs.get(cell.key) not in queue])
+        say(
+            f"{len(plan.cells)} cells: {len(pending)} to do, of which {sum(jobs.get(c.key) in queue for c in pending)} are queued."
+        )
+        if not stages and jobs.get(REPORT) in queue:
+            say("Nothing to submit.")
+            return
+        rows, after = [], alive
+        for name, tickets in stages.items():
+            ids = (
+                ["(dry run)"]
+                if dry_run
+                else self._submit(name, [ticket.redeem for ticket in tickets], after, trains=True)
+            )
+            rows.append((name, len(tickets), sum(len(t.keys) for t in tickets), ids[0].partition("_")[0]))
+            if not dry_run:
+                after = [*after, *ids]
+                for ticket, job in zip(tickets, ids, strict=True):
+                    jobs |= {} if ticket.shared_only else dict.fromkeys(ticket.keys, job)
+                    self.folder.forget_failures(ticket.keys)
+                write_json(self.folder.work("slurm", "jobs.json"), jobs)
+        if not dry_run:
+            # An earlier launch's report must not come last and overwrite this one's.
+            earlier = [jobs[REPORT]] if jobs.get(REPORT) in queue else []
+            [jobs[REPORT]] = self._submit(REPORT, [finish], after + earlier, trains=False)
+            write_json(self.folder.work("slurm", "jobs.json"), jobs)
+        rows.append((REPORT, 1, "", "(dry run)" if dry_run else jobs[REPORT]))
+        show_table("Each step waits for those above it", ("step", "jobs", "cells", "Slurm id"), rows)
+        say("Each training job asks for: " + ", ".join(f"{k}={v}" for k, v in self._parameters(True).items() if v))
+
+    def _stages(self, cells: list[Cell]) -> dict[str, list[Ticket]]:
+        cluster, frozen = self.cluster, any(cell.study.experiment.training.mode == "frozen" for cell in cells)
+
+        def tickets(own: list[Cell]) -> list[Ticket]:
+            # A frozen cell takes a second, and a job takes longer than that to start.
+            size = max(cluster.cells_per_job or (100 if frozen else 1), -(-len(own) // cluster.max_array))
+            keys = [cell.key for cell in own]
+            return [Ticket(experiment=self.experiment, keys=keys[i : i + size]) for i in range(0, len(keys), size)]
+
+        shared: dict[str, list[str]] = {}
+        for cell in cells:
+            if cell.setting.pretraining or not cell.setting.finetunes:
+                shared.setdefault(cell.setting.start_key, []).append(cell.key)
+        stages = {
+            "shared": [Ticket(experiment=self.experiment, keys=keys, shared_only=True) for keys in shared.values()],
+            "baselines": tickets([cell for cell in cells if cell.place.strategy == BASELINE]),
+            "strategies": tickets([cell for cell in cells if cell.place.strategy != BASELINE]),
+        }
+        return {name: own for name, own in stages.items() if own}
+
+    def _parameters(self, trains: bool) -> dict[str, Any]:
+        cluster, training = self.cluster, self.experiment.training
+        gpus = training.devices * (training.accelerator != "cpu") if cluster.gpus is None else cluster.gpus
+        return {
+            "partition": cluster.partition,
+            "account": cluster.account,
+            "time": cluster.minutes,
+            "nodes": training.nodes if trains else 1,
+            "ntasks_per_node": training.devices if trains else 1,
+            "cpus_per_task": cluster.cpus,
+            "gres": f"gpu:{gpus}" if gpus and trains else None,
+            "mem": f"{round(cluster.memory_gb * 1024)}M" if cluster.memory_gb else None,
+            "array_parallelism": cluster.parallel_jobs,
+        }
+
+    def _submit(self, name: str, actions: list[Callable[[], object]], after: list[str], trains: bool) -> list[str]:
+        import submitit
+
+        if not shutil.which("sbatch"):
+            raise DrLabError("Slurm's sbatch is not on this machine. Log in to the cluster, or leave out --cluster.")
+        arrays = sorted({job.partition("_")[0] for job in after})
+        executor = submitit.SlurmExecutor(
+            self.folder.work("slurm", "logs"), max_num_timeout=50, python=shlex.quote(sys.executable)
+        )
+        executor.update_parameters(
+            **self._parameters(trains),
+            job_name=f"dr-lab-{name}",
+            signal_delay_s=min(90, 15 * self.cluster.minutes),
+            stderr_to_stdout=True,
+            setup=[*self.cluster.setup, f"export DR_LAB_CACHE={shlex.quote(str(cache_folder()))}"],
+            additional_parameters=self.cluster.extra
+            | ({"dependency": "afterany:" + ":".join(arrays)} if arrays else {}),
+        )
+        try:
+            return [job.job_id for job in executor.submit_array([Task(action) for action in actions])]
+        except submitit.core.utils.FailedJobError as error:
+            raise DrLabError(f"Slurm refused the job: {str(error).strip()}\nCheck the cluster file.") from None
+
+
+def _wait_for(job: str) -> None:
+    pause = 1.0
+    while job in queued_jobs():
+        time.sleep(pause)
+        pause = min(pause * 1.2, 30)

@@ -1,0 +1,48 @@
+"""A ticket: an experiment as it was launched, and the cells that one worker is to do."""
+
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from dr_lab.config.experiment import Experiment
+from dr_lab.errors import DrLabError
+from dr_lab.files import write_text
+from dr_lab.keys import key_of
+from dr_lab.run_folder import RunFolder
+from dr_lab.runner.plan import Cell, Plan, make_plan
+
+
+class Ticket(BaseModel):
+    experiment: Experiment
+    keys: list[str]
+    shared_only: bool = False  # only what the cells share: pre-training and frozen features
+
+    def save(self) -> Path:
+        path = RunFolder(self.experiment.output).work("tickets", f"{key_of(self)}.json")
+        write_text(path, self.model_dump_json())
+        return path
+
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "dr_lab", "work", str(self.save())]
+
+    def redeem(self) -> None:
+        from dr_lab.runner.worker import work
+
+        plan, wanted = make_plan(self.experiment), set(self.keys)
+        # Not `pending()`: every rank must get the same list, whatever finishes meanwhile.
+        cells = {cell.key: cell for cell in reversed(plan.cells) if cell.key in wanted}
+        if len(cells) < len(wanted):
+            raise DrLabError(
+                "The data or dr-lab's code changed after this job was launched. Launch the experiment again."
+            )
+        work(plan, [cells[key] for key in self.keys], self.shared_only)
+        raise_if_failed(plan, list(cells.values()))
+
+
+def raise_if_failed(plan: Plan, cells: list[Cell]) -> None:
+    if failed := [failure for cell in cells if (failure := plan.folder.failure(cell.key))]:
+        raise DrLabError(
+            f"{len(failed)} cell(s) failed. The first: {failed[0].cause}\n"
+            f"`dr-lab status {plan.folder.path}` gives each cause and log. The same command tries them again."
+        )

@@ -1,0 +1,82 @@
+"""The page of `dr-lab inspect`. Unlike the report, it shows images."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dr_lab.audit.findings import doubtful_images
+from dr_lab.config.experiment import MAIN, Experiment
+from dr_lab.data.augmentation import Augmenter
+from dr_lab.data.dataset import Dataset
+from dr_lab.data.decoding import decode
+from dr_lab.data.recipes import resized
+from dr_lab.data.splits import Splits
+from dr_lab.reporting.figures import histograms
+from dr_lab.reporting.html import write_page
+from dr_lab.reporting.sheets import Entry, Sheet
+from dr_lab.reporting.tables import audit_sentences, shortcut_sheet
+
+SAMPLES_A_CLASS = 4
+MOST_SHOWN = 24
+HEIGHT = 160
+
+
+def fold_sheet(dataset: Dataset, splits: Splits, seed: int) -> Sheet:
+    header = ["fold", "role", "images", "groups", *(f"class {name}" for name in dataset.classes.names)]
+    sheet = Sheet("folds", f"Rows in {splits.method}, for seed {seed}.", header)
+    roles = [
+        (name, role.replace("_", " "), rows)
+        for fold, name in enumerate(splits.fold_names)
+        for role, rows in vars(splits.by_fold_and_seed[fold, seed]).items()
+    ]
+    for name, role, numbers in roles + [("all", "test", splits.test)] * bool(len(splits.test)):
+        rows = dataset.rows.iloc[numbers]
+        counts = len(rows), rows.group.nunique(), *dataset.classes.count(rows.target.to_numpy())
+        sheet.rows.append([Entry(name), Entry(role), *(Entry(f"{count:,}", order=count) for count in counts)])
+    return sheet
+
+
+def write_inspection(path: Path, experiment: Experiment, dataset: Dataset, folds: Sheet, audit: dict[str, Any]) -> None:
+    rows, images = dataset.rows, dataset.images(dataset.cache.size)
+    augment = Augmenter(experiment.augmentation or [], dataset.cache.size)
+    main = rows[rows.set == MAIN]
+
+    def views(row: Any) -> list[np.ndarray]:
+        return [_original(row.path), _small(images[row.Index]), _small(augment(images[row.Index], row.Index))]
+
+    samples = main.sample(frac=1, random_state=0).groupby("target").head(SAMPLES_A_CLASS).sort_values("target")
+    duplicates = dataset.duplicates.sort_values(["conflict", "picture"], ascending=[False, True], kind="stable")
+    duplicates = (
+        duplicates[duplicates.picture.isin(duplicates.picture.unique()[:MOST_SHOWN])].groupby("picture").head(4)
+    )
+    write_page(
+        path,
+        "inspection.html",
+        title=f"dr-lab inspect: {experiment.name}",
+        synthetic=bool(experiment.data.synthetic),
+        audit=[f"{dataset.manifests[MAIN].describe().splitlines()[0]}.", *audit_sentences(audit)],
+        folds=folds,
+        shortcuts=shortcut_sheet(audit),
+        histograms=histograms(dataset.cache.facts(main.key.tolist(), "size")),
+        samples={
+            label: {row.image: views(row) for row in own.itertuples()}
+            for label, own in samples.groupby("label", sort=False)
+        },
+        doubtful=[
+            (f"{row.image}: {row.problem}", _small(images[row.Index]))
+            for row in doubtful_images(dataset)[:MOST_SHOWN].itertuples()
+        ],
+        duplicates=[
+            [(f"{row.set}, {row.image}: {row.label}", _original(row.path)) for row in own.itertuples()]
+            for _, own in duplicates.groupby("picture", sort=False)
+        ],
+    )
+
+
+def _original(path: str) -> np.ndarray:
+    return _small(decode(Path(path).read_bytes(), HEIGHT).pixels)
+
+
+def _small(image: np.ndarray) -> np.ndarray:
+    return resized(image, (HEIGHT, int(np.clip(HEIGHT * image.shape[1] / image.shape[0], 8, 4 * HEIGHT))))

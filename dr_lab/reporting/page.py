@@ -1,0 +1,105 @@
+"""Builds report.html, with its tables and figures as files of their own. It holds no image or id."""
+
+import re
+import shutil
+from typing import Any
+
+from dr_lab.analysis.comparison import Comparison, Learner
+from dr_lab.analysis.views import DECISIONS
+from dr_lab.config.experiment import BASELINE, MAIN
+from dr_lab.files import write_text
+from dr_lab.reporting import figures, prose
+from dr_lab.reporting.html import write_page
+from dr_lab.reporting.sheets import Sheet
+from dr_lab.reporting.tables import Tables, audit_sentences, shortcut_sheet
+from dr_lab.run_folder import RunFolder
+
+
+def write_report(folder: RunFolder, comparison: Comparison) -> tuple[Sheet, list[str]]:
+    """Gives the ranked table, and the sentences that go with it."""
+    record, experiment, tables = folder.record, folder.experiment, Tables(folder, comparison)
+    by_backbone: dict[str, list[Learner]] = {}
+    for learner in tables.learners:
+        by_backbone.setdefault(learner.backbone, []).append(learner)
+    scores = next(iter(tables.held_out.values()))
+    about = f"Positive: {', '.join(record.question.classes.positive)} (prevalence {scores.prevalence:.1%})"
+
+    sheets: dict[str, Any] = {decision: tables.ranking(decision) for decision in DECISIONS}
+    sheets |= {f"classes_{d}": [tables.per_class(rate, d) for rate in ("sensitivity", "ppv")] for d in DECISIONS}
+    sheets |= {"more": tables.more_metrics(), "calibration": tables.calibration(), "effort": tables.effort()}
+    sheets |= {"sets": tables.other_sets(), "backbones": tables.backbones(), "variants": tables.variants()}
+    sheets["shortcuts"] = shortcut_sheet(record.audit)
+    pictures = _figures(folder, comparison, by_backbone, about)
+    _save_parts(folder, [s for own in sheets.values() for s in (own if isinstance(own, list) else [own])], pictures)
+
+    cells, answer = folder.table("cells.csv"), prose.answer(comparison)
+    notices = _notices(folder, unmet=int((~cells.met_conditions).sum()))
+    write_page(
+        folder.path / "report.html",
+        "report.html",
+        title=f"dr-lab: {experiment.name}",
+        synthetic=bool(experiment.data.synthetic),
+        about=f"{record.audit['sets'][MAIN]['images']:,} images; {record.facts['split']}; {', '.join(by_backbone)}. {about}.",
+        notices=notices,
+        answer=answer,
+        sheets=sheets,
+        figures=pictures,
+        classes=record.question.classes.names,
+        confusions={
+            f"{backbone}, {decision}": {x.strategy: tables.held_out[x].confusions[decision].tolist() for x in learners}
+            for backbone, learners in by_backbone.items()
+            for decision in DECISIONS[::-1]
+        },
+        hardware="; ".join(cells.hardware.unique()),
+        audit=audit_sentences(record.audit),
+        methods=prose.methods(folder, comparison),
+        fingerprint=record.data_fingerprint,
+    )
+    return sheets["tuned"], [*answer, *notices]
+
+
+def _figures(
+    folder: RunFolder, comparison: Comparison, by_backbone: dict[str, list[Learner]], about: str
+) -> dict[str, dict[str, str]]:
+    history, data = folder.table("history.csv"), ", synthetic data" * bool(folder.experiment.data.synthetic)
+    pictures: dict[str, dict[str, str]] = {"forest": {}, "curves": {}, "learning": {}}
+    for backbone, learners in by_backbone.items():
+        title = f"{backbone}{data}. {about}"
+        if len(learners) > 1 and any(learner.strategy == BASELINE for learner in learners):
+            pictures["forest"][backbone] = figures.forest(comparison, backbone, title)
+        pictures["curves"][backbone] = figures.curves(comparison, learners, title)
+        own = history[(history.variant == learners[0].variant) & (history.backbone == backbone)]
+        if len(own):
+            pictures["learning"][backbone] = figures.learning(own, learners, title)
+    return pictures
+
+
+def _save_parts(folder: RunFolder, sheets: list[Sheet], pictures: dict[str, dict[str, str]]) -> None:
+    for name in ("tables", "figures"):  # or a removed backbone's old figure would pass for a new one
+        shutil.rmtree(folder.path / name, ignore_errors=True)
+    for sheet in sheets:
+        write_text(folder.path / "tables" / f"{sheet.name}.md", sheet.markdown())
+        write_text(folder.path / "tables" / f"{sheet.name}.tex", sheet.latex())
+    for kind, own in pictures.items():
+        for backbone, picture in own.items():
+            write_text(folder.path / "figures" / f"{kind}_{re.sub(r'[^A-Za-z0-9_.-]', '_', backbone)}.svg", picture)
+
+
+def _notices(folder: RunFolder, unmet: int) -> list[str]:
+    record, notices = folder.record, []
+    if record.missing:
+        shown = "; ".join(record.missing[:10]) + "; …" * (len(record.missing) > 10)
+        notices.append(
+            f"Incomplete: {len(record.missing)} cells are missing, and their strategies are left out: {shown}."
+        )
+    if unmet:
+        notices.append(f"In {unmet} cells no epoch met training.keep_if; they kept their best epoch all the same.")
+    if not record.audit["sets"][MAIN]["has_patients"]:
+        notices.append(
+            "Patient ids are not known. If a patient has several images, scores flatter and intervals are too narrow."
+        )
+    if record.skipped:
+        notices.append(
+            "Skipped: " + "; ".join(f"{name}, since {reason}" for name, reason in record.skipped.items()) + "."
+        )
+    return notices

@@ -1,0 +1,103 @@
+import subprocess
+import sys
+
+import pytest
+
+from dr_lab import DrLabError
+from dr_lab.config.loading import dump_experiment, load_experiment, shipped_experiments
+from dr_lab.config.variants import variants_of
+from dr_lab.strategies.catalogue import contenders_of
+from tests.helpers import cli
+
+
+def load(tmp_path, text, *overrides):
+    (tmp_path / "study.yaml").write_text(text)
+    return load_experiment(tmp_path / "study.yaml", overrides)
+
+
+def test_text_stays_text_and_numbers_are_numbers(tmp_path):
+    experiment = load(tmp_path, "data: {root: x, classes: [00123, no, None, 2]}\ntraining: {lr: 1e-4}")
+    assert experiment.data.classes == ["00123", "no", "None", "2"]
+    assert experiment.training.lr == 0.0001
+    assert load(tmp_path, dump_experiment(experiment)) == experiment
+
+
+def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    experiment = load(tmp_path, "data: {root: pictures, labels: grades.csv}\noutput: out")
+    assert (experiment.data.labels, experiment.output) == (tmp_path / "pictures/grades.csv", tmp_path / "out")
+    experiment = load(tmp_path, "data: {root: pictures, labels: grades.csv}", "data.root=a: [b]")
+    assert experiment.data.labels == tmp_path / "elsewhere/a: [b]/grades.csv"
+
+
+def test_extends_merges_blocks_but_keeps_its_own_run_folder(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: aptos\noutput: theirs")
+    experiment = load(tmp_path, "extends: base.yaml\ndata: {root: x}\nevaluation: {folds: 3}")
+    assert (experiment.evaluation.folds, experiment.evaluation.metric, experiment.output.name) == (3, "kappa", "study")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trainig: {}", "Did you mean 'training'"),
+        ("training: {epoch: 3}", "training: unknown key 'epoch'. Did you mean 'epochs'"),
+        ("training: {epochs: many}", "training.epochs: Input should be a valid integer"),
+        ("evaluation: {seeds: [1, 1]}", "1 is listed twice"),
+        ("head: {}\nhead: {}", "line 3: 'head' is given twice"),
+        ("head:\n\tdropout: 0", "line 3"),
+        ("extends: study.yaml", "extends itself"),
+        ("strategies: [smoat]", "Did you mean 'smote'"),
+        ("strategies: [{fn_penalty: {cots: 2}}]", "Did you mean 'cost'"),
+        ("strategies: [{both: {parts: [focal, logit_adjusted]}}]", "both set the loss"),
+        ("strategies: [focal, focal]", "listed twice"),
+        ("sweep: {grid: {training.rate: [1]}}", "unknown key 'rate'"),
+        ("sweep: {grid: {evaluation.metric: [auc]}}", "cannot vary"),
+    ],
+)
+def test_mistakes_name_their_key(tmp_path, text, message):
+    with pytest.raises(DrLabError, match=message):
+        for variant in variants_of(load(tmp_path, f"data: {{root: x}}\n{text}")).values():
+            contenders_of(variant)
+
+
+@pytest.mark.parametrize("name", shipped_experiments())
+def test_shipped_experiments_are_valid(name):
+    needs = ["data.root=x"] * (name != "demo")
+    for variant in variants_of(load_experiment(name, needs)).values():
+        assert contenders_of(variant)[0].name == "none"
+
+
+def test_a_sweep_is_a_grid_or_a_seeded_sample_and_names_no_path(tmp_path):
+    text = "data: {root: x}\nsweep: {grid: {training.lr: [0.1, 0.2, 0.3], data.root: [/a/b, /a/c]}}"
+    grid = variants_of(load(tmp_path, text))
+    assert {(v.training.lr, v.data.root.name) for v in grid.values()} == {(r, d) for r in (0.1, 0.2, 0.3) for d in "bc"}
+    assert not any("/" in name for name in grid)
+    samples = [list(variants_of(load(tmp_path, text, "sweep.sample=3", f"sweep.seed={seed}"))) for seed in (0, 0, 1)]
+    assert samples[0] == samples[1] != samples[2] and len(samples[0]) == 3
+
+
+def test_settings_are_listed_tried_and_given_equal_trials(tmp_path):
+    text = "data: {root: x}\nstrategies: [{fn_penalty: {cost: 2}}, {fn_penalty: {cost: {try: [4, 5, 6]}}}, focal]"
+    none, fixed, tried, focal = contenders_of(load(tmp_path, text))
+    assert fixed.name == "fn_penalty(cost=2)"
+    assert [trial.parts[0].cost for trial in (*fixed.trials, *tried.trials)] == [2, 2, 2, 4, 5, 6]
+    assert len(none.trials) == len({trial.parts[0].gamma for trial in focal.trials}) == 3
+
+
+def test_retraining_the_head_brings_its_control(tmp_path):
+    experiment = load(tmp_path, "data: {root: x}\nstrategies: [crt]\ntraining: {mode: finetune}")
+    assert [contender.name for contender in contenders_of(experiment)] == ["none", "crt", "retrain_head"]
+
+
+def test_an_error_is_a_message_and_a_failure():
+    result = cli("run", "aptos")
+    assert result.returncode == 1
+    assert "DATA=PATH" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "demo", "epochs=3"], ["run", "demo", "strategies=smoat"], ["list"]])
+def test_help_and_mistakes_do_not_import_torch(arguments):
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "dr_lab", *arguments], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported and "torch" not in imported

@@ -1,0 +1,65 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dr_lab
+from dr_lab import DrLabError
+from tests.helpers import cli, experiment, probabilities, write_dataset
+
+STRATEGIES = ("none", "two_stage", "svm", "prior_shift", "ordinal")
+
+
+@pytest.fixture(scope="module", params=["frozen", "finetune"])
+def copied(request, tmp_path_factory):
+    """A run folder that has been moved, with its images; the training data's own place is gone."""
+    folder = tmp_path_factory.mktemp("predict")
+    settings = experiment(write_dataset(folder / "data", (50, 24, 20)), folder / "run")
+    settings |= {"strategies": list(STRATEGIES), "inference": {"flips": ["horizontal", "both"]}}
+    dr_lab.run(settings, f"training.mode={request.param}")
+    return (folder / "run").rename(folder / "copy"), (folder / "data").rename(folder / "new") / "images"
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(copied, tmp_path, monkeypatch):
+    monkeypatch.setenv("DR_LAB_CACHE", str(tmp_path / "cache"))
+
+
+def test_a_folds_model_gives_its_saved_predictions(copied):
+    run, images = copied
+    table = pd.read_csv(run / "predictions.csv", dtype={"tuned": str})
+    for strategy in STRATEGIES:
+        saved = table[(table.strategy == strategy) & (table.fold == 1)]
+        again = dr_lab.predict(run, [images / f"{image}.png" for image in saved.image], strategy=strategy, fold=1)
+        assert probabilities(again) == pytest.approx(probabilities(saved), abs=1e-5)
+        assert again.prediction.tolist() == saved.tuned.tolist()
+
+
+def test_the_default_is_the_leaders_fold_ensemble(copied):
+    run, images = copied
+    summary = pd.read_csv(run / "summary.csv").query("set == 'held_out' and decision == 'tuned' and metric == 'kappa'")
+    leader = summary.strategy[summary.value.idxmax()]
+    folds = [probabilities(dr_lab.predict(run, images, strategy=leader, fold=fold)) for fold in (0, 1)]
+    assert probabilities(dr_lab.predict(run, images)) == pytest.approx(np.mean(folds, 0))
+    with pytest.raises(DrLabError, match="Did you mean 'svm'"):
+        dr_lab.predict(run, images, strategy="svn")
+
+
+def test_a_table_of_ids_gives_a_submission(copied, tmp_path):
+    run, images = copied
+    (tmp_path / "test.csv").write_text("id_code\nsecret0090\nSECRET0001\n")
+    said = dr_lab.predict(run, [tmp_path / "test.csv", images], tmp_path / "out.csv", submission=True).prediction
+    assert (tmp_path / "out.csv").read_text() == f"id_code,grade\nsecret0090,{said[0]}\nSECRET0001,{said[1]}\n"
+
+
+def test_an_unreadable_image_gets_an_error_row(copied, tmp_path):
+    run, images = copied
+    (tmp_path / "in").mkdir()
+    shutil.copy(images / "secret0001.png", tmp_path / "in/=good.png")
+    (tmp_path / "in/bad.png").write_text("no image")
+    result = cli("predict", run, tmp_path / "in", "--out", tmp_path / "out.csv")
+    table = pd.read_csv(tmp_path / "out.csv")
+    assert result.returncode == 1 and "bad.png" in result.stderr
+    assert table.image.tolist() == ["'=good.png", "bad.png"]
+    assert table.p_0.notna().tolist() == table.error.isna().tolist() == [True, False]

@@ -1,0 +1,87 @@
+import base64
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dr_lab
+from dr_lab import DrLabError
+from tests.helpers import experiment, write_dataset
+
+MARKUP = "<img src=x onerror=document.title=1>$_&|"
+PROBE = """<script>
+const table = document.getElementById("held_out_tuned");
+const column = place => [...table.tBodies[0].rows].map(row => row.cells[place].firstChild.textContent);
+const orders = [0, 0, 5].map(place => { table.tHead.rows[0].cells[place].click(); return column(place); });
+onload = () => document.body.textContent = "FOUND" + JSON.stringify({
+  orders, title: document.title, pictures: [...document.images].map(image => image.naturalWidth),
+  overflows: document.documentElement.scrollWidth > innerWidth, text: document.body.innerText }) + "END";
+</script>"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    settings = experiment(write_dataset(folder / "data", (60, 30, 20)), folder / "run")
+    settings["data"] |= {"map": {"1": MARKUP, "2": "=1+1"}, "classes": ["0", MARKUP, "=1+1"]}
+    dr_lab.run(settings, "strategies=[undersample, class_weights, focal]")
+    shutil.rmtree(folder / "data")
+    return folder / "run"
+
+
+def test_the_report_is_rebuilt_from_saved_files_alone(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("DR_LAB_CACHE", str(tmp_path / "empty"))
+    outputs = ("report.html", "summary.csv", "verdicts.csv")
+    shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("weights", "cells", "work", *outputs))
+    dr_lab.report(tmp_path / "copy")
+    assert all((tmp_path / "copy" / name).read_bytes() == (run / name).read_bytes() for name in outputs)
+
+    record = json.loads((run / "run.json").read_text())
+    (tmp_path / "copy/run.json").write_text(json.dumps(record | {"format": 99}))
+    with pytest.raises(DrLabError, match="newer dr-lab"):
+        dr_lab.report(tmp_path / "copy")
+
+
+def test_the_page_stands_alone_and_holds_no_id_or_path(run):
+    page = (run / "report.html").read_text()
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert len(sources) == 3 and all(source.startswith("data:image/svg+xml;base64,") for source in sources)
+    everything = page + "".join(base64.b64decode(source.partition(",")[2]).decode() for source in sources)
+    assert not re.search(f"secret|person0|{re.escape(str(run.parent))}|<image|<img src=x", everything)
+    assert "2-fold" in page and "at most 3 epochs" in page and "random weights" in page
+
+
+def test_text_stays_text_in_every_format(run):
+    assert r"\<img src=x onerror=document.title=1\>\$\_\&\|" in (run / "tables/held_out_tuned.md").read_text()
+    assert r"$<$img src=x onerror=document.title=1$>$\$\_\&$|$" in (run / "tables/held_out_tuned.tex").read_text()
+    assert set(pd.read_csv(run / "predictions.csv").label) == {"0", MARKUP, "'=1+1"}
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
+def test_in_a_browser(run, tmp_path):
+    (tmp_path / "page.html").write_text((run / "report.html").read_text() + PROBE)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags += f" dump-dom window-size=1200,800 user-data-dir={tmp_path / 'profile'}" + " no-sandbox" * (os.geteuid() == 0)
+    browser = ["chromium", *(f"--{flag}" for flag in flags.split()), (tmp_path / "page.html").as_uri()]
+    dom = subprocess.run(browser, capture_output=True, text=True, timeout=90).stdout
+    found = json.loads(unescape(re.search(r"FOUND(\{.*\})END", dom).group(1)))
+    falling, rising, aucs = found["orders"]
+    assert rising == falling[::-1] == ["class_weights", "focal", "none", "undersample"]
+    assert aucs == sorted(aucs, reverse=True) and len(set(aucs)) > 1
+    assert found["title"] == "dr-lab: experiment" and MARKUP in found["text"] and "leads on kappa" in found["text"]
+    assert len(found["pictures"]) == 3 and all(found["pictures"]) and not found["overflows"]
+
+
+def test_shuffled_labels_give_chance_and_no_winner(tmp_path):
+    root = write_dataset(tmp_path / "data", (300, 100))
+    table = pd.read_csv(root / "labels.csv")
+    table.assign(grade=np.random.default_rng(0).permutation(table.grade)).to_csv(root / "labels.csv", index=False)
+    results = dr_lab.run(experiment(root, tmp_path / "run"), "strategies=[smote, oversample, augment_to_balance]", "evaluation.folds=4")
+    assert results.summary.query("metric == 'auc'").value.between(0.4, 0.6).all()
+    assert "better" not in set(results.verdicts.query("metric == 'auc'").verdict)

@@ -1,0 +1,240 @@
+"""Whole experiments, from the data to the tables."""
+
+import errno
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import cohen_kappa_score, roc_auc_score
+
+import dr_lab
+from dr_lab import DrLabError
+from dr_lab.commands.cache import cache
+from dr_lab.models.backbones import Encoder
+from dr_lab.runner import fitting
+from dr_lab.strategies import PARTS
+from tests.helpers import as_file, cli, experiment, picture, plan_of, probabilities, save, write_dataset
+
+FINETUNE = "training={mode: finetune, batch_size: 16}"
+PLUGIN = """
+from dr_lab.strategies import Cost, register, weighted
+
+@register("mine")
+class Mine(Cost):
+    def adjust(self, losses, logits, labels, context):
+        return weighted(losses, labels, context.prior ** -{power}, context)
+"""
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """Each module that gets trained."""
+    trained, train = [], fitting.train
+    monkeypatch.setattr(fitting, "train", lambda module, *rest: trained.append(module) or train(module, *rest))
+    return trained
+
+
+def of(results, **wanted):
+    table = results.predictions
+    return table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+
+
+def test_the_tables_follow_from_the_predictions(tiny):
+    results = dr_lab.run(tiny, "evaluation.seeds=[0, 1]")
+    table = pd.read_csv(results.path / "predictions.csv")
+    columns = ["variant", "backbone", "strategy", "seed", "fold", "set", "image", "group", "label"]
+    assert list(table) == [*columns, "p_0", "p_1", "p_2", "argmax", "tuned"]
+    assert (table.groupby(["strategy", "seed", "image"]).size() == 1).all() and table.image.nunique() == 140
+    assert (table.groupby("group").fold.nunique() == 1).all()
+
+    cells = table.groupby(["strategy", "seed", "fold"])
+    kappa = cells.apply(lambda x: cohen_kappa_score(x.label, x.tuned, weights="quadratic")).groupby("strategy").mean()
+    auc = cells.apply(lambda x: roc_auc_score(x.label, probabilities(x), multi_class="ovr")).groupby("strategy").mean()
+    summary = results.summary.query("decision == 'tuned'").set_index(["metric", "strategy"])
+    assert summary.value["kappa"].to_dict() == pytest.approx(kappa.to_dict())
+    assert summary.value["auc"].to_dict() == pytest.approx(auc.to_dict()) and auc.min() > 0.75
+    [verdict] = results.verdicts.query("family == 'primary'").itertuples()
+    assert verdict.difference == pytest.approx(kappa["class_weights"] - kappa["none"])
+    assert (verdict.positive, verdict.prevalence) == ("1 2", pytest.approx(60 / 140))
+
+
+def test_only_new_work_is_done_and_nothing_stale_is_reused(tmp_path, fits):
+    settings = experiment(write_dataset(tmp_path / "data", (30, 14)), tmp_path / "run")
+    first = dr_lab.run(settings).predictions
+
+    def trained_by(*overrides):
+        fits.clear()
+        dr_lab.run(settings, *overrides)
+        return len(fits)
+
+    assert trained_by() == trained_by("evaluation.metric=f1") == trained_by("strategies=[prior_shift, tau_norm]") == 0
+    assert trained_by("strategies=[focal, class_weights]") == 2
+    assert trained_by("evaluation.seeds=[0, 1]") == trained_by("training.lr=0.01") == trained_by("augmentation=[]") == 4
+    assert trained_by() == 0 and dr_lab.run(settings).predictions.equals(first)
+    assert any("lr: 0.01" in path.read_text() for path in (tmp_path / "run/earlier").glob("*/config.yaml"))
+    assert dr_lab.plan(tmp_path / "run/config.yaml").done.all()
+    save(tmp_path / "data/images/secret0003.png", picture(np.random.default_rng(9)))
+    assert not dr_lab.plan(settings).done.any() and trained_by() == 2  # in the other fold it is only scored
+
+
+def test_held_out_rows_change_nothing_that_is_fitted(tmp_path):
+    root = write_dataset(tmp_path / "data", (40, 20, 20))
+    table = pd.read_csv(root / "labels.csv").assign(part=np.where(np.arange(80) // 2 % 4, "train", "test"))
+    table.to_csv(root / "labels.csv", index=False)
+    overrides = "data.split=part", "strategies=[smote, augment_to_balance, {fn_penalty: {cost: {try: [2, 9]}}}]"
+    before = dr_lab.run(experiment(root, tmp_path / "a"), *overrides).folder.models
+
+    table.assign(grade=table.grade.mask(table.part == "test", 2 - table.grade)).to_csv(root / "labels.csv", index=False)
+    for image in table.image[table.part == "test"]:
+        save(root / f"images/{image}.png", picture(np.random.default_rng(int(image[-4:]) + 500), 2))
+    after = dr_lab.run(experiment(root, tmp_path / "b"), *overrides).folder.models
+    assert [(m.model, m.rule, m.calibration) for m in before] == [(m.model, m.rule, m.calibration) for m in after]
+
+
+def test_features_are_computed_once(tmp_path, monkeypatch):
+    seen, forward = [], Encoder.forward
+    monkeypatch.setattr(Encoder, "forward", lambda self, x: seen.extend(x.unique(dim=0)) or forward(self, x))
+    settings = experiment(write_dataset(tmp_path / "data", (30, 14), seed=3), tmp_path / "run")
+    dr_lab.run(settings, "evaluation.seeds=[0, 1]", "strategies=[smote_geometric, smote]")
+    assert 44 * 2 < len(seen) == len({image.numpy().tobytes() for image in seen})
+
+
+def test_the_whole_catalogue_fine_tunes_on_equal_budgets(tiny, fits):
+    results = dr_lab.run(tiny, FINETUNE, "strategies=all", "evaluation.split=holdout", "training.epochs=6", "data.positive=[2]")
+    assert set(results.summary.strategy) == {"none", *PARTS}
+    assert results.summary.query("set == 'held_out' and metric == 'positive_auc'").value.min() > 0.75
+    sharing = {"smote", "imblearn", "crt", "retrain_head", "svm", "prior_shift", "tau_norm"}
+    assert sum(bool(module.encoder) for module in fits) == 1 + len(PARTS) - len(sharing) + 1 + 2
+    steps = results.folder.table("cells.csv").set_index("strategy").steps
+    assert (steps.drop(list(sharing)) == steps["none"]).all()
+
+    cascade = of(results, strategy="two_stage")
+    stages = results.summary.query("strategy == 'two_stage' and metric == 'auc' and decision == 'tuned'").set_index("set").value
+    ill = cascade[cascade.label != "0"]
+    assert stages["held_out:stage1"] == pytest.approx(roc_auc_score(cascade.label != "0", 1 - cascade.p_0))
+    assert stages["held_out:stage2"] == pytest.approx(roc_auc_score(ill.label == "2", ill.p_2 / (ill.p_1 + ill.p_2)))
+
+
+def test_what_does_not_apply_is_skipped_or_refused(tiny):
+    two = "data={map: {2: 1}, ordinal: false}"
+    assert set(plan_of(tiny, two, "strategies=all").skipped) == {"ordinal", "regression", "two_stage", "cost_matrix"}
+    with pytest.raises(DrLabError, match=r"(?s)ordinal: it needs ordered classes.*smote: it needs 41 training images"):
+        plan_of(tiny, "data.ordinal=false", "strategies=[ordinal, {smote: {neighbours: 40}}]")
+
+
+def test_a_users_strategy_runs_and_an_edit_is_noticed(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(PARTS, "mine", None)
+    del PARTS["mine"]
+    for power, twin in ((1, "class_weights"), (0, "none")):
+        (tmp_path / "mine.py").write_text(PLUGIN.format(power=power))
+        results = dr_lab.run(tiny, f"plugins={tmp_path / 'mine.py'}", "strategies=[mine, class_weights, {fn_penalty: {cost: 1}}]")
+        assert probabilities(of(results, strategy="mine")) == pytest.approx(probabilities(of(results, strategy=twin)), abs=1e-6)
+    assert (probabilities(of(results, strategy="fn_penalty")) == probabilities(of(results, strategy="none"))).all()
+
+
+def test_external_and_test_sets_ensembles_and_patients(tiny, tmp_path):
+    graded, binary = write_dataset(tmp_path / "a", (10, 10, 10), seed=1), write_dataset(tmp_path / "b", (12, 0, 12), seed=2)
+    with pytest.raises(DrLabError, match="disease or none"):
+        plan_of(tiny, f"external.two.root={binary}")
+    sets = f"external={{three: {{root: {graded}}}, two: {{root: {binary}, map: {{0: well, 2: ill}}, positive: ill}}}}"
+    results = dr_lab.run(tiny, sets, "inference.folds=ensemble", "evaluation={test: 0.2, per_patient: true}", "data.positive=2")
+    summary = results.summary.query("strategy == 'none' and decision == 'tuned'").set_index(["set", "metric"])
+    two = of(results, strategy="none", set="two")
+    assert summary.value["two", "auc"] == pytest.approx(two.groupby("fold").apply(lambda x: roc_auc_score(x.label == "ill", 1 - x.p_0)).mean())
+    assert summary.value["two", "sensitivity"] == pytest.approx((two.tuned[two.label == "ill"] != "0").mean())
+    assert (summary.support["three", "kappa"], summary.support["three:patient", "kappa"]) == (30, 15)
+    folds = probabilities(of(results, strategy="none", set="test")).reshape(2, -1, 3)
+    assert probabilities(of(results, strategy="none", set="test:ensemble")) == pytest.approx(folds.mean(0))
+    assert not set(of(results, set="test").group) & set(of(results, set="held_out").group)
+
+
+def test_pretraining_happens_once_and_without_shared_images(tiny, graded, tmp_path, fits):
+    other = write_dataset(tmp_path / "other", (30, 30), seed=4)
+    shutil.copy(graded / "images/secret0100.png", other / "images/secret0000.png")
+    results = dr_lab.run(tiny, f"pretrain={{data: {{root: {other}}}, epochs: 2}}")
+    assert [len(module.context.counts) for module in fits if module.encoder] == [2]
+    assert results.folder.record.audit["sets"]["pretrain"]["images"] == 58
+    assert not np.allclose(probabilities(results.predictions), probabilities(dr_lab.run(tiny).predictions), atol=1e-3)
+
+
+def test_blends_of_backbones_and_of_runs(tiny, graded, tmp_path):
+    small = "{small: {model: small_cnn, weights: random, size: 16}}"
+    both = dr_lab.run(tiny, f"backbones=[{{small_cnn: {{weights: random}}}}, {small}]", "blends.mix=[small_cnn, small]")
+    model = next(m.model for m in both.folder.models if (m.backbone, m.strategy, m.fold) == ("mix", "none", 1))
+    members = [probabilities(of(both, backbone=name, strategy="none", fold=1)) for name in ("small_cnn", "small", "mix")]
+    assert members[2] == pytest.approx(np.average(members[:2], 0, model.weights))
+    assert len(both.folder.table("backbones.csv").query("metric == 'kappa' and decision == 'tuned'")) == 3
+
+    second, blend = experiment(graded, tmp_path / "second"), f"blends.mix=[small_cnn, {{run: {both.path}, backbone: small}}]"
+    assert probabilities(of(dr_lab.run(second, blend), backbone="mix")) == pytest.approx(probabilities(of(both, backbone="mix")))
+    with pytest.raises(DrLabError, match="folds and seeds"):
+        dr_lab.run(second, blend, "evaluation.split_seed=1")
+
+
+def test_a_sweep_chooses_within_each_fold_on_inner_validation(tiny):
+    results = dr_lab.run(tiny, "sweep.grid={preprocess.size: [16, 32], training.lr: [1e-6, 0.01]}", "evaluation.metric=log_loss")
+    validation = results.folder.table("validation_predictions.parquet").query("strategy == 'none' and variant != 'best'")
+    loss = validation.assign(loss=-np.log(probabilities(validation)[np.arange(len(validation)), validation.label.astype(int)]))
+    for fold in (0, 1):
+        chosen = loss[loss.fold == fold].groupby("variant").loss.mean().idxmin()
+        best, source = (probabilities(of(results, variant=name, strategy="none", fold=fold)) for name in ("best", chosen))
+        assert (best == source).all()
+    assert set(results.verdicts.query("family == 'primary'").variant) == {"best"} and results.summary.variant.nunique() == 5
+
+
+def test_bad_input_is_one_message_before_any_training(tmp_path):
+    root = write_dataset(tmp_path / "data", (20, 20))
+    settings = experiment(root, tmp_path / "run")
+    (root / "images/secret0001.png").write_bytes((root / "images/secret0001.png").read_bytes()[:900])
+    assert plan_of(settings, "data.skip_broken=true").first.dataset.manifests["data"].left_out == [("secret0001", "broken file")]
+    (root / "images/secret0002.png").unlink()
+    (root / "labels.csv").write_text((root / "labels.csv").read_text().replace("secret0003,0", "secret0003,mild"))
+    result = cli("run", as_file(settings, tmp_path))
+    assert result.returncode == 1 and "Traceback" not in result.stderr and not (tmp_path / "run").exists()
+    assert all(text in result.stderr for text in ("secret0001.png: a truncated", "row 4: secret0002", "row 5: secret0003 has 'mild'"))
+
+
+@pytest.mark.parametrize(("error", "message"), [(None, "NaN"), (MemoryError(), "Out of memory")])
+def test_a_failed_cell_does_not_stop_the_rest(tiny, monkeypatch, error, message):
+    def spoil(self, losses, *_):
+        if error:
+            raise error
+        return losses * float("nan")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PARTS["class_weights"], "adjust", spoil)
+        with pytest.raises(DrLabError, match=message):
+            dr_lab.run(tiny)
+    status = dr_lab.status(tiny["output"]).set_index("strategy")
+    assert set(status.state["none"]) == {"done"} and set(status.state["class_weights"]) == {"failed"}
+    assert "2 cells are missing" in (plan_of(tiny).folder.path / "report.html").read_text()
+    assert set(dr_lab.run(tiny).summary.strategy) == {"none", "class_weights"}
+
+
+def test_a_full_disk_keeps_what_was_finished(tiny, monkeypatch, fits):
+    from dr_lab.cli import exit_on_error
+
+    def full_after_one(path, values, save=np.save):
+        if len(fits) > 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(path, values)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "save", full_after_one)
+        with pytest.raises(SystemExit, match="the disk is full"), exit_on_error():
+            dr_lab.run(tiny)
+    assert dr_lab.plan(tiny).done.sum() == 1
+    dr_lab.run(tiny)
+    assert len(fits) == 4
+
+
+def test_the_cache_is_pruned_without_touching_other_files(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("DR_LAB_CACHE", str(tmp_path))
+    own = save(tmp_path / "images/holiday.png", picture(np.random.default_rng(0)))
+    first = dr_lab.run(tiny).predictions
+    cache(prune_days=1)
+    assert any((tmp_path / "features").iterdir())
+    cache(prune_days=0)
+    assert not any((tmp_path / "features").iterdir()) and list(own.parent.iterdir()) == [own]
+    assert dr_lab.run(tiny, f"output={tmp_path / 'again'}").predictions.equals(first)

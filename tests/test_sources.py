@@ -1,0 +1,218 @@
+import csv
+import hashlib
+import http.server
+import io
+import threading
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import xlwt
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dr_lab import DrLabError
+from dr_lab.config.data import Data
+from dr_lab.csvs import read_csv, write_csv
+from dr_lab.data.sources.manifest import find_files, read_labels
+from dr_lab.data.sources.tables import read_table
+from dr_lab.errors import Faults
+from tests.helpers import picture, save
+
+CLEAN = "image,grade,patient\n00123,0,p1\n123,1,p1\nNA,2,p2\nmüller,0,p3\n"
+EXPECTED = {"00123": ("0", "p1"), "123": ("1", "p1"), "NA": ("2", "p2"), "müller": ("0", "p3")}
+
+
+def read(root, files=True, **settings):
+    faults = Faults()
+    manifest = read_labels(Data(root=root, **settings), faults)
+    if files:
+        find_files(manifest, faults)
+    faults.raise_if_any()
+    return manifest
+
+
+def rows_of(manifest):
+    return {row.image: (row.label, row.patient) for row in manifest.named_rows().itertuples()}
+
+
+def counts(manifest):
+    return dict(zip(manifest.classes.names, manifest.classes.count(manifest.rows.target.to_numpy()).tolist(), strict=True))
+
+
+def touch(root, *names):
+    for name in names:
+        save(root / name, picture(np.random.default_rng(0), side=4))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").replace("\n", "\r\n").encode(),
+        CLEAN.replace(",", " , ").encode(),
+        CLEAN.replace("\n", ",,\n\n").encode(),
+        CLEAN.replace(",0,", ",0.0,").replace("image,grade", "IMAGE,Grade").encode(),
+        ("Grade of each image in 2024\n\n" + CLEAN).encode(),
+        ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, content):
+    (tmp_path / "labels.csv").write_bytes(content)
+    assert rows_of(read(tmp_path, files=False)) == EXPECTED
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "xls", "parquet"])
+def test_other_formats(tmp_path, suffix):
+    table = pd.read_csv(io.StringIO(CLEAN), dtype={"image": str, "grade": float}, keep_default_na=False)
+    path = tmp_path / f"labels.{suffix}"
+    if suffix == "xls":
+        book = xlwt.Workbook()
+        sheet = book.add_sheet("grades")
+        for (row, column), value in np.ndenumerate(np.vstack([table.columns, table.to_numpy()])):
+            sheet.write(row, column, value)
+        book.save(path)
+    elif suffix == "xlsx":
+        table.to_excel(path, index=False, startrow=2, startcol=1)
+    else:
+        table.to_parquet(path)
+    assert rows_of(read(tmp_path, files=False)) == EXPECTED
+
+
+CELL = st.text("ab0é ,;\t\"'\n", min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=6), st.sampled_from(",;\t|"))
+def test_any_cells_survive_any_separator(tmp_path, rows, separator):
+    with (tmp_path / "t.csv").open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=separator).writerows([("image", "label"), *rows])
+    table = read_table(tmp_path / "t.csv", {"image", "label"}.issubset)
+    assert list(zip(table.column("image"), table.column("label"), strict=True)) == rows
+
+
+@given(st.lists(st.text("=+-@'1a \t", min_size=1, max_size=5), min_size=1, max_size=8))
+def test_written_text_is_no_formula_and_reads_back(tmp_path, names):
+    write_csv(tmp_path / "t.csv", pd.DataFrame({"image": names, "p_1": 1 / 3}))
+    written = [row[0] for row in csv.reader((tmp_path / "t.csv").open(newline=""))]
+    assert all(text.lstrip()[:1] not in ("=", "+", "-", "@") or text[1:].isdigit() for text in written)
+    table = read_csv(tmp_path / "t.csv")
+    assert table.image.tolist() == names and (table.p_1 == 1 / 3).all()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("image,grade,label\na,0,1\n", "label or grade"),
+        ("picture,grade\na,0\n", "Set data.image to one of: picture, grade"),
+        ('image,grade\na,0\nb,"1\nc,1\n', "row 3: a quote is never closed"),
+        ("image,grade\na,0\nb,1,5\n", "row 3"),
+        ("image,grade\na,0\nb,1\nc,ungradable\n", "row 4: c has 'ungradable'"),
+        ("image,grade,patient\na,0,p\nb,1,\n", "no patient id"),
+        ("image,A,B\na,1,1\nb,0,1\n", "row 2: A, B"),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause(tmp_path, content, message):
+    (tmp_path / "labels.csv").write_text(content)
+    with pytest.raises(DrLabError, match=message):
+        read(tmp_path, files=False)
+
+
+def test_labels_are_mapped_merged_and_ignored_and_the_rest_counted(tmp_path):
+    (tmp_path / "labels.csv").write_text("file,dx\nA_1,None\nA_2,mild\nB_1,Severe \nC_1,?\nD_1,\nE_1,none\n")
+    manifest = read(tmp_path, False, map={"Mild": "ill", "severe": "ill"}, ignore="?", group_pattern="^(.)_")
+    assert rows_of(manifest) == {"A_1": ("None", "a"), "A_2": ("ill", "a"), "B_1": ("ill", "b"), "E_1": ("None", "e")}
+    assert "label ? ignored: 1" in manifest.describe() and "no label: 1" in manifest.describe()
+
+
+def test_ids_find_their_files(tmp_path):
+    touch(tmp_path, "SET_F/F998.BMP", "deep/er/b.JPG", "1.2.840.png", "x/1.png", "y/1.png", "spare.png")
+    (tmp_path / "labels.csv").write_text("image,grade\nf998,0\nb.jpg,1\n1.2.840,0\nx\\1.png,1\ny/1,0\n")
+    manifest = read(tmp_path)
+    found = [path.removeprefix(f"{tmp_path}/") for path in manifest.rows.path]
+    assert found == ["SET_F/F998.BMP", "deep/er/b.JPG", "1.2.840.png", "x/1.png", "y/1.png"]
+    assert manifest.left_out == [("spare.png", "file with no row in the table")]
+
+
+def test_one_message_lists_every_bad_row(tmp_path):
+    touch(tmp_path, "x/a.png", "y/a.png", "b.png", "c.png")
+    (tmp_path / "labels.csv").write_text("image,grade\na,0\ngone,1\nlost,0\nb,7\nc,1\nC.png,0\n")
+    with pytest.raises(DrLabError) as error:
+        read(tmp_path, classes=[0, 1])
+    for expected in ("row 2: a matches", "row 3: gone", "row 4: lost", "row 5: b has '7'", "row 7: C.png, as in"):
+        assert expected in str(error.value)
+
+
+def test_class_folders_under_parts_without_strays_or_masks(tmp_path):
+    touch(tmp_path, "Train/ill/a.png", "Train/well/a.png", "Train/well/b.png", "test/ill/images/c.png")
+    touch(tmp_path, "test/ill/masks/c.png", "Train/ill/._a.png")
+    for stray in (".DS_Store", "Thumbs.db"):
+        (tmp_path / "Train/ill" / stray).write_bytes(b"x")
+    manifest = read(tmp_path)
+    assert dict(zip(manifest.rows.image, manifest.rows.part, strict=True)) == {
+        "Train/ill/a.png": "train",
+        "Train/well/a.png": "train",
+        "Train/well/b.png": "train",
+        "test/ill/images/c.png": "test",
+    }
+    assert manifest.left_out == [("test/ill/masks/c.png", "no label")]
+
+
+def test_isic_takes_lesions_from_its_metadata(tmp_path):
+    (tmp_path / "ISIC_2019_Training_GroundTruth.csv").write_text("image,MEL,NV,UNK\na,1.0,0.0,0.0\nb,1.0,0.0,0.0\nc,0.0,1.0,0.0\n")
+    (tmp_path / "ISIC_2019_Training_Metadata.csv").write_text("image,lesion_id\na,L1\nb,L1\nc,\n")
+    assert rows_of(read(tmp_path, files=False)) == {"a": ("MEL", "L1"), "b": ("MEL", "L1"), "c": ("NV", "c")}
+
+
+def test_a_download_is_checked_kept_and_read(tmp_path):
+    arrays = {f"{part}_images": np.zeros((5, 8, 8, 3), np.uint8) for part in ("train", "val", "test")}
+    arrays |= {f"{part}_labels": np.arange(5)[:, None] for part in ("train", "val", "test")}
+    np.savez(tmp_path / "retinamnist_224.npz", **arrays)
+    md5 = hashlib.md5((tmp_path / "retinamnist_224.npz").read_bytes()).hexdigest()
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/retinamnist_224.npz?download=1"
+        with pytest.raises(DrLabError, match="arrived with MD5"):
+            read(None, download={"url": url, "md5": "a" * 32})
+        with pytest.raises(DrLabError, match="404"):
+            read(None, download={"url": url.replace("224", "1"), "md5": md5})
+        read(None, download={"url": url, "md5": md5})
+        server.shutdown()
+    manifest = read(None, download={"url": url, "md5": md5})  # the server is gone
+    assert counts(manifest) == dict.fromkeys("01234", 3) and manifest.classes.ordinal
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings", "expected"),
+    [
+        ("aptos2019", {}, [1805, 370, 999, 193, 295]),
+        ("eyepacs2015", {"part": "train"}, [228, 17, 42, 5, 8]),
+        ("eyepacs2015", {"part": "test"}, [136, 13, 25, 3, 3]),
+        ("idrid", {"part": "train"}, [134, 20, 136, 74, 49]),
+        ("idrid", {}, [168, 25, 168, 93, 62]),
+        ("ham10000", {}, [159, 258, 543, 60, 568, 3417, 81]),
+        ("covid_cxr", {}, [350, 2150]),
+        ("medmnist", {"part": "val"}, [21, 57]),
+        ("label_files/eyepacs2015", {"part": "train"}, [25810, 2443, 5292, 873, 708]),
+        ("label_files/eyepacs2015", {"part": "test"}, [39533, 3762, 7861, 1214, 1206]),
+        ("label_files/covidx", {"part": "train"}, [13794, 2158]),
+        ("label_files/covidx", {"part": "test"}, [200, 200]),
+        ("label_files/moles", {"label": "kat.Diagnose", "ignore": [0, "?"]}, [2300, 585, 52]),
+        ("label_files/isic2019", {}, [867, 3323, 2624, 239, 4522, 12875, 628, 253]),
+        ("label_files/messidor2", {}, [1017, 270, 347, 75, 35]),
+    ],
+)
+def test_published_sets_have_their_published_counts(shared, folder, settings, expected):
+    assert list(counts(read(shared / folder, "label_files" not in folder, **settings)).values()) == expected
+
+
+def test_published_patients(shared):
+    covidx = read(shared / "label_files/covidx", files=False, part="train").rows
+    assert (covidx.patient.str.contains(" ") & (covidx.target == 1)).sum() == 943
+    assert read(shared / "eyepacs2015").rows.patient.nunique() == 240
+    assert read(shared / "ham10000").rows.patient.nunique() == 3787

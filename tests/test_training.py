@@ -1,0 +1,219 @@
+"""Training, and the library behaviour that could silently corrupt it."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
+from safetensors.torch import load_file, save_file
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+import dr_lab
+from dr_lab import DrLabError
+from dr_lab.config.training import Backbone, Training
+from dr_lab.data.augmentation import PLAIN, Augmenter
+from dr_lab.models.backbones import Encoder, fetch_weights
+from dr_lab.models.hardware import CPU, Hardware
+from dr_lab.models.spec import describe
+from dr_lab.runner import trainer as training
+from tests.helpers import experiment, plan_of, probabilities, write_dataset
+
+FINETUNE = ("training.mode=finetune", "training.batch_size=16")
+RESNET = "backbones=[{test_resnet: {weights: random}}]"
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+def weights(module):
+    return torch.cat([value.flatten().float() for value in module.state_dict().values()])
+
+
+def test_augmentation_is_the_same_on_any_workers_and_differs_by_epoch_and_copy(tiny):
+    def epochs(workers):
+        _, data = dr_lab.lightning(tiny, *FINETUNE, "strategies=oversample", f"training.workers={workers}", strategy="oversample")
+        loader = data.train_dataloader()
+        return [data.sampler.set_epoch(epoch) or list(loader) for epoch in (0, 1)]
+
+    alone, helped = ([batch for epoch in epochs(workers) for batch in epoch] for workers in (0, 2))
+    images, rows = (torch.cat([batch[name] for batch in alone]) for name in ("inputs", "rows"))
+    assert images.dtype == torch.uint8 and images.equal(torch.cat([batch["inputs"] for batch in helped]))
+    assert len(rows.unique()) < len(rows) == len(images.unique(dim=0))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [({"GaussNoise": {"var_limit": 5}}, "no option 'var_limit'"), ("HorizontalFlop", "HorizontalFlip"), ("Normalize", "8-bit")],
+)
+def test_a_wrong_transform_is_an_error(entry, message):
+    with pytest.raises(DrLabError, match=message):
+        Augmenter([*PLAIN, entry], (32, 32))
+
+
+def test_albumentations_does_not_ask_the_network(monkeypatch):
+    monkeypatch.delenv("NO_ALBUMENTATIONS_UPDATE", raising=False)
+    refuse = "import os, sys; sys.addaudithook(lambda event, _: event == 'urllib.Request' and os._exit(3))"
+    code = f"{refuse}; from dr_lab.data.augmentation import Augmenter; Augmenter([], (8, 8))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_weighted_gradients_do_not_depend_on_accumulation(tiny, tmp_path):
+    def trained(accumulate, epochs=1):
+        module, data = dr_lab.lightning(tiny, *FINETUNE, "training.optimizer=sgd", strategy="class_weights")
+        Trainer(max_epochs=epochs, accumulate_grad_batches=accumulate, default_root_dir=tmp_path, **QUIET).fit(module, datamodule=data)
+        return weights(module)
+
+    assert (trained(1) - trained(2)).abs().max() < 1e-6 < 1e-3 < (trained(1) - trained(1, epochs=0)).abs().max()
+
+
+def test_the_modules_work_in_a_users_trainer_and_checkpoints_load_safely(tiny, tmp_path):
+    module, data = dr_lab.lightning(tiny, "training.epochs=10")
+    keeper = ModelCheckpoint(tmp_path, monitor="val/auc", mode="max")
+    Trainer(max_epochs=10, callbacks=[keeper], **QUIET).fit(module, datamodule=data)
+    assert keeper.best_model_score > 0.7 and "state_dict" in torch.load(keeper.best_model_path, weights_only=True)
+
+
+def test_the_default_head_is_logistic_regression(tiny):
+    module, data = dr_lab.lightning(tiny, "training.views=0", "training.epochs=150", "training.batch_size=64", "training.lr=0.01")
+    Trainer(max_epochs=150, enable_checkpointing=False, limit_val_batches=0, **QUIET).fit(module, datamodule=data)
+    rows = np.arange(len(data.training.labels))
+    features = data.training.inputs(rows, 0 * rows, 0 * rows)
+    scaled = StandardScaler().fit_transform(features)
+    expected = LogisticRegression(C=0.005, tol=1e-8).fit(scaled, data.training.labels).predict_proba(scaled)
+    assert np.abs(module.head.probabilities(features) - expected).mean() < 0.02
+
+
+def test_frozen_blocks_stay_bit_identical(tiny, tmp_path):
+    module, data = dr_lab.lightning(tiny, *FINETUNE, RESNET, "training.blocks=1")
+    before = {name: value.clone() for name, value in module.encoder.state_dict().items()}
+    training.train(module, data, CPU, tmp_path / "last.ckpt", print)
+    changed = {name for name, value in module.encoder.state_dict().items() if not value.equal(before[name])}
+    assert {name.split(".")[1] for name in changed} == {"layer4"} and any("running_mean" in name for name in changed)
+
+
+def test_a_frozen_backbone_is_saved_as_it_came(tiny):
+    dr_lab.run(tiny, RESNET)
+    plan = plan_of(tiny, RESNET)
+    state = load_file(plan.folder.weights(plan.cells[0].setting.start_key))
+    assert state["bn1.num_batches_tracked"] == 0 and not state["bn1.running_mean"].any()
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged):
+    monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    seen = []
+
+    def train(folder, stop_at=None):
+        def on_epoch(values):
+            if values["epoch"] == stop_at:
+                raise InterruptedError
+            seen.append(values["epoch"])
+
+        settings = (*FINETUNE, RESNET, "training.epochs=4", "head.dropout=0.5", "training.workers=2", "training.stop_metric=log_loss")
+        module, data = dr_lab.lightning(tiny, *settings)
+        fit = training.train(module, data, CPU, tmp_path / folder / "last.ckpt", on_epoch)
+        return weights(module), fit.history
+
+    whole = train("whole")
+    with pytest.raises(InterruptedError):
+        train("broken", stop_at=3)
+    if damaged:  # and another job's checkpoint lies there, which Lightning would load under Slurm
+        monkeypatch.setenv("SLURM_NTASKS", "1")
+        shutil.copy(tmp_path / "whole/last.ckpt", tmp_path / "broken/hpc_ckpt_1.ckpt")
+        (tmp_path / "broken/last.ckpt").write_bytes(b"half")
+    resumed = train("broken")
+    assert resumed[0].equal(whole[0]) and resumed[1] == whole[1]
+    assert seen[6:] == ([1, 2, 3, 4] if damaged else [3, 4])
+
+
+def test_patience_conditions_and_the_monitor_choose_the_checkpoint(tiny, tmp_path):
+    monitor = write_dataset(tmp_path / "new", (4, 4, 4), seed=7) / "images"
+    results = dr_lab.run(tiny, "training={epochs: 30, patience: 3, stop_metric: log_loss}", f"monitor={monitor}", "strategies=none")
+    history, cells = (results.folder.table(f"{name}.csv").query("fold == 0") for name in ("history", "cells"))
+    eligible = history[history.epoch > 9].set_index("epoch")
+    assert cells.kept_epoch.item() == eligible.log_loss.idxmin() and len(history) == min(cells.kept_epoch.item() + 3, 30)
+    assert history.monitor_positive.between(0, 1).all() and history.monitor_positive.max() > 0
+
+    results = dr_lab.run(tiny, "training.keep_if={monitor_positive: 1.1}", f"monitor={monitor}")
+    assert "In 4 cells no epoch met" in (results.path / "report.html").read_text()
+    with pytest.raises(DrLabError, match="no independent test"):
+        plan_of(tiny, "training.keep_if={monitor_positive: 0.3}", f"monitor={monitor}", f"external.x.root={monitor.parent}")
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "mean", "width"),
+    [("efficientnet_b0", 224, 0.485, 1280), ("resnext50_32x4d", 224, 0.485, 2048), ("vgg16", 224, 0.485, 4096), ("nasnetalarge", 331, 0.5, 4032)],
+)
+def test_each_family_trains_with_its_own_scaling(name, side, mean, width, tmp_path):
+    spec = describe(Backbone(name=name, weights="random"), None)
+    assert (spec.size, spec.mean[0], spec.width) == ((side, side), mean, width)
+    settings = experiment(write_dataset(tmp_path / "data", (8, 8)), tmp_path / "run")
+    module, data = dr_lab.lightning(settings, f"backbones=[{{{name}: {{weights: random}}}}]", "training={mode: finetune, batch_size: 4}")
+    first = next(module.encoder.parameters())
+    before = first.clone()
+    Trainer(max_steps=2, enable_checkpointing=False, limit_val_batches=0, **QUIET).fit(module, datamodule=data)
+    assert first.isfinite().all() and (first - before).abs().max() > 1e-5
+
+
+def test_every_efficientnet_has_weights():
+    assert all(timm.models.get_pretrained_cfg(describe(Backbone(name=f"efficientnet_b{n}"), (32, 32)).model).has_weights for n in range(8))
+
+
+def test_weights_come_from_a_file_or_not_at_all(tmp_path, monkeypatch):
+    original, spec = timm.create_model("test_resnet").eval(), describe(Backbone(name="test_resnet"), (32, 32))
+    save_file(original.state_dict(), tmp_path / "own.safetensors")
+    fetch_weights(spec, str(tmp_path / "own.safetensors"), tmp_path / "start")
+    images = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
+    expected = original.forward_head(original.forward_features(images.permute(0, 3, 1, 2) / 127.5 - 1), pre_logits=True)
+    assert torch.allclose(Encoder(spec, tmp_path / "start").eval()(images), expected, atol=1e-5)
+
+    save_file({"other.weight": torch.ones(2, 2)}, tmp_path / "wrong.safetensors")
+    with pytest.raises(DrLabError, match=r"wrong\.safetensors"):
+        fetch_weights(spec, str(tmp_path / "wrong.safetensors"), tmp_path / "start")
+
+    def offline(*arguments, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", offline)
+    with pytest.raises(DrLabError, match="could not be loaded from the hub"):
+        fetch_weights(spec, "pretrained", tmp_path / "start")
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
+def test_schedules_and_optimisers(tiny, optimizer):
+    module, _ = dr_lab.lightning(tiny, f"training={{optimizer: {optimizer}, schedule: step, step_every: 2, epochs: 6, rounds: 2}}")
+    assert type(module.configure_optimizers()["optimizer"]).__name__.lower() == optimizer
+    schedule = module.schedule
+    assert [schedule.rate_factor(epoch * schedule.steps) for epoch in range(7)] == [1, 1, 0.5, 0.5, 0.25, 0.25, 1]
+    assert schedule.model_copy(update={"shape": "cosine"}).rate_factor(3 * schedule.steps) == pytest.approx(0.5)
+
+
+def test_an_unusable_gpu_is_an_error(monkeypatch):
+    def no_kernels(device):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(DrLabError, match="0 can be seen"):
+        Hardware.for_training(Training(accelerator="gpu"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", no_kernels)
+    with pytest.raises(DrLabError, match="cannot use it"):
+        Hardware.for_training(Training())
+
+
+@pytest.mark.parametrize(
+    "hardware",
+    [
+        "{accelerator: cpu, precision: bf16}",
+        pytest.param("{accelerator: gpu}", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+    ],
+)
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_mixed_precision_learns_and_gives_full_precision_probabilities(tiny, hardware, mode):
+    results = dr_lab.run(tiny, f"training={hardware}", f"training={{mode: {mode}, epochs: 8, batch_size: 16}}", "strategies=none")
+    assert np.abs(probabilities(results.predictions).sum(1) - 1).max() < 1e-12
+    assert results.summary.query("metric == 'auc'").value.min() > 0.7
