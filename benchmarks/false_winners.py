@@ -124,7 +124,7 @@ def main():
     print(f"Share of {arguments.comparisons} comparisons with a winner, on {' / '.join(METRICS)}")
     for name, scenario in SCENARIOS.items():
         if arguments.only in name:
-            shares, gap = shares_with_a_winner(scenario, arguments.comparisons, (1, 1.25, 1.5, 2))
+            shares, gap = shares_with_a_winner(scenario, arguments.comparisons, (1, 1.5, 1.75))
             cells = "  ".join(f"{procedure}: {a:.1%} / {b:.1%}" for procedure, (a, b) in shares.items())
             print(f"{name:32} gap {gap[0]:+.3f} / {gap[1]:+.3f}  {cells}", flush=True)
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # By default PyTorch's threads spin for so long that one other busy process on the same cores slows a run
 # tenfold. The setting is read when torch is imported.
-os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 __all__ = ["DrLabError", "inspect", "lightning", "plan", "predict", "report", "run", "status", "sweep"]
 

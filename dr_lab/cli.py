@@ -1,21 +1,17 @@
 """The command line. Each command imports what it needs, so that help and errors come at once."""
 
-import contextlib
-import errno
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from dr_lab.errors import DrLabError, ListedError
-
-ROWS_SHOWN = 100
+from dr_lab.errors import ListedError
+from dr_lab.exits import exit_on_error
 
 app = typer.Typer(
     help="Find out which class-imbalance strategy is really better on your medical images.",
@@ -166,29 +162,6 @@ def agent(number: Annotated[int, Option()]) -> None:
 def _end_with_launcher() -> None:
     os.read(0, 1)  # a pipe that closes however the launcher dies
     os._exit(1)
-
-
-@contextlib.contextmanager
-def exit_on_error() -> Iterator[None]:
-    try:
-        yield
-    except ListedError as error:
-        message = error.text(ROWS_SHOWN)
-        if message != str(error):
-            from dr_lab.files import cache_folder, write_text
-
-            write_text(path := cache_folder() / "last_error.txt", str(error))
-            message += f"\nThe whole list is in {path}"
-        sys.exit(f"Error: {message}")
-    except DrLabError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            sys.exit(
-                f"Error: the disk is full{f' at {error.filename}' if error.filename else ''}. What was finished is kept. "
-                "Free some space (see `dr-lab cache`), then run the same command."
-            )
-        sys.exit(f"Error: {error}")
 
 
 def main() -> None:

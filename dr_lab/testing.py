@@ -63,12 +63,16 @@ def check_strategy(*entries: Named) -> None:
         assert np.array_equal(weights, _fit(job, pixels, held_out, epochs=1)[1]), f"{task}: it is not repeatable"
         others_spoilt = np.concatenate([pixels[train], 255 - pixels[len(train) :]])
         spoilt = replace(job, validation_labels=job.validation_labels[::-1].copy())
-        assert np.array_equal(weights, _fit(spoilt, others_spoilt, held_out, epochs=1)[1]), f"{task}: it sees other rows"
+        assert np.array_equal(weights, _fit(spoilt, others_spoilt, held_out, epochs=1)[1]), (
+            f"{task}: it sees other rows"
+        )
 
         plain, _ = _fit(job.with_strategy(Strategy()), pixels, held_out)
         gain = _rare_recall(probabilities, labels[held_out]) - _rare_recall(plain, labels[held_out])
         least = LEAST_GAIN if any(part.raises_recall for part in strategy.parts) else -MOST_LOSS
-        assert gain >= least, f"{task}: the rare classes' recall moved by {gain:+.2f}, and should by {least:+.2f} or more"
+        assert gain >= least, (
+            f"{task}: the rare classes' recall moved by {gain:+.2f}, and should by {least:+.2f} or more"
+        )
     if len(refusals) == len(TASKS):
         raise DrLabError(f"The strategy works on none of the suite's tasks: {refusals[0]}")
 
@@ -80,7 +84,9 @@ def _pictures(labels: np.ndarray) -> np.ndarray:
 
 
 def _rare_recall(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.mean([(probabilities[labels == rare].argmax(1) == rare).mean() for rare in range(1, labels.max() + 1)]))
+    return float(
+        np.mean([(probabilities[labels == rare].argmax(1) == rare).mean() for rare in range(1, labels.max() + 1)])
+    )
 
 
 def _fit(job: Job, pixels: np.ndarray, scored: np.ndarray, epochs: int = 12) -> tuple[np.ndarray, np.ndarray]:
@@ -97,7 +103,9 @@ def _fit(job: Job, pixels: np.ndarray, scored: np.ndarray, epochs: int = 12) -> 
         }
         experiment, folder = load_experiment(settings), RunFolder(Path(scratch))
         images = Images(store, store.slots(contents), np.array(contents, f"S{KEY_LENGTH}"))
-        fitter = Fitter(Setting(experiment, describe(experiment.backbones[0], (SIDE, SIDE)), "random", images), folder, CPU)
+        fitter = Fitter(
+            Setting(experiment, describe(experiment.backbones[0], (SIDE, SIDE)), "random", images), folder, CPU
+        )
         model, _ = fitter.fit(job, lambda *_: None)
         heads = [Head.load(folder.weights(network.head)).weights() for network in networks_in(model)]
         return fitter.probabilities(model, scored), np.concatenate([v.ravel() for head in heads for v in head.values()])

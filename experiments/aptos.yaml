@@ -1,5 +1,5 @@
 description: Seven strategies on APTOS 2019 with a frozen EfficientNet-B0. Needs DATA.
-preprocess: {recipe: fundus, size: 224}
+preprocess: {recipe: fundus, size: 288}
 backbones: [efficientnet_b0]
 strategies: [none, augment_to_balance, class_weights, undersample, smote, smote_geometric, fn_penalty]
 training: {mode: frozen}

@@ -6,7 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.helpers import write_dataset
 
-settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 

@@ -61,7 +61,9 @@ def command(*arguments):
 
 
 def cli(*arguments, **environment):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, env=os.environ | environment, timeout=300)
+    return subprocess.run(
+        command(*arguments), capture_output=True, text=True, env=os.environ | environment, timeout=300
+    )
 
 
 def probabilities(table):

@@ -96,8 +96,12 @@ def test_an_error_is_a_message_and_a_failure():
     assert "DATA=PATH" in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "demo", "epochs=3"], ["run", "demo", "strategies=smoat"], ["list"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "demo", "epochs=3"], ["run", "demo", "strategies=smoat"], ["list"]]
+)
 def test_help_and_mistakes_do_not_import_torch(arguments):
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "dr_lab", *arguments], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "dr_lab", *arguments], capture_output=True, text=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported and "torch" not in imported

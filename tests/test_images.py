@@ -46,7 +46,8 @@ def recipe(**settings):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode"), [("JPEG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("PNG", "L"), ("BMP", "RGB"), ("TIFF", "RGB"), ("WEBP", "RGB")]
+    ("kind", "mode"),
+    [("JPEG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("PNG", "L"), ("BMP", "RGB"), ("TIFF", "RGB"), ("WEBP", "RGB")],
 )
 def test_formats_decode_as_pillow_does_and_refuse_truncation(kind, mode):
     content = encoded(Image.fromarray(COLOURS).convert(mode), kind)

@@ -27,7 +27,9 @@ def task(count, ordinal=True, **evaluation):
 def sample(count, rows, seed, shift=0.0):
     """Labels drawn from true probabilities, and those probabilities with the first class favoured by `shift`."""
     rng = np.random.default_rng(seed)
-    logits = -((rng.normal(0.3 * count, 0.3 * count, (rows, 1)) - np.arange(count)) ** 2) + rng.normal(0, 0.3, (rows, count))
+    logits = -((rng.normal(0.3 * count, 0.3 * count, (rows, 1)) - np.arange(count)) ** 2) + rng.normal(
+        0, 0.3, (rows, count)
+    )
     labels = (softmax(logits, 1).cumsum(1) < rng.random((rows, 1))).sum(1)
     labels[:count] = np.arange(count)
     return labels, softmax(logits + shift * (np.arange(count) == 0), 1)
@@ -47,7 +49,9 @@ def test_metrics_equal_scikit_learn_and_torchmetrics(count, ordinal, seed):
     truth, called, risk = labels >= count // 2, said >= count // 2, p[:, count // 2 :].sum(1)
     alarms, hits, _ = reference.roc_curve(truth, risk, drop_intermediate=False)
     expected = {
-        "kappa": reference.cohen_kappa_score(labels, said, labels=range(count), weights="quadratic" if ordinal else None),
+        "kappa": reference.cohen_kappa_score(
+            labels, said, labels=range(count), weights="quadratic" if ordinal else None
+        ),
         "mcc": reference.matthews_corrcoef(labels, said),
         "accuracy": reference.accuracy_score(labels, said),
         "balanced_accuracy": reference.balanced_accuracy_score(labels, said),
@@ -66,7 +70,9 @@ def test_metrics_equal_scikit_learn_and_torchmetrics(count, ordinal, seed):
         "log_loss": reference.log_loss(labels, p),
         "brier": reference.brier_score_loss(labels, p),
         "sensitivity_at_specificity": hits[alarms <= 0.1 + 1e-12].max(),
-        "calibration_error": classification.binary_calibration_error(torch.tensor(risk), torch.tensor(truth), 10).item(),
+        "calibration_error": classification.binary_calibration_error(
+            torch.tensor(risk), torch.tensor(truth), 10
+        ).item(),
         "calibration_slope": LogisticRegression(C=1e12, tol=1e-10).fit(logit(risk)[:, None], truth).coef_[0, 0],
     }
     values = measure(metrics, labels, p, said)
@@ -87,7 +93,9 @@ def test_published_rows_that_take_no_disease_as_positive(healthy, diseased, expe
     labels = np.repeat([0, 1], [healthy[1], diseased[1]])
     said = np.repeat([0, 1, 1, 0], [healthy[0], healthy[1] - healthy[0], diseased[0], diseased[1] - diseased[0]])
     values = measure(Metrics(Classes(("healthy", "ill"), ("healthy",)), Evaluation()), labels, np.eye(2)[said])
-    assert [100 * values[name] for name in ("accuracy", "sensitivity", "specificity", "ppv")] == pytest.approx(expected, abs=0.006)
+    assert [100 * values[name] for name in ("accuracy", "sensitivity", "specificity", "ppv")] == pytest.approx(
+        expected, abs=0.006
+    )
 
 
 def test_an_absent_class_is_undefined_not_zero():
@@ -112,29 +120,43 @@ def test_cells_are_averaged_rates_are_pooled_and_blocks_are_left_out():
     metrics, cells = task(2), []
     for fold, shift in enumerate((0, 2)):
         labels, p = sample(2, 100, fold, shift)
-        cells.append(Scored(metrics.classes, labels, np.arange(100) // 2 + 50 * fold, p, None, p.argmax(1), p.argmax(1)))
+        cells.append(
+            Scored(metrics.classes, labels, np.arange(100) // 2 + 50 * fold, p, None, p.argmax(1), p.argmax(1))
+        )
     scores = score([cells], Evaluation(), False)
     for place, block in ((0, -1), (8, 7)):
         kept = [cell[blocks_of(np.arange(100))[cell.groups] != block] for cell in cells]
         values = dict(zip(scores.names, scores.estimates["argmax"].samples[:, place], strict=True))
-        assert values["auc"] == pytest.approx(np.mean([reference.roc_auc_score(c.labels, c.probabilities[:, 1]) for c in kept]))
-        assert values["ppv"] == pytest.approx(reference.precision_score(*np.hstack([(c.labels, c.argmax) for c in kept])))
+        assert values["auc"] == pytest.approx(
+            np.mean([reference.roc_auc_score(c.labels, c.probabilities[:, 1]) for c in kept])
+        )
+        assert values["ppv"] == pytest.approx(
+            reference.precision_score(*np.hstack([(c.labels, c.argmax) for c in kept]))
+        )
 
 
 def test_a_patient_is_as_ill_as_their_worst_eye():
     p = np.array([[0.9, 0.1, 0], [0.2, 0.7, 0.1], [0.1, 0.2, 0.7]])
-    patients = Scored(task(3).classes, np.array([2, 0, 1]), np.array([0, 0, 1]), p, None, p.argmax(1), p.argmax(1)).by_patient()
+    patients = Scored(
+        task(3).classes, np.array([2, 0, 1]), np.array([0, 0, 1]), p, None, p.argmax(1), p.argmax(1)
+    ).by_patient()
     assert (patients.labels.tolist(), patients.tuned.tolist()) == ([2, 1], [1, 2])
     assert (patients.probabilities == p[1:]).all()
 
 
-@pytest.mark.parametrize(("count", "ordinal", "metric"), [(2, False, "f1"), (5, True, "kappa"), (4, False, "balanced_accuracy")])
+@pytest.mark.parametrize(
+    ("count", "ordinal", "metric"), [(2, False, "f1"), (5, True, "kappa"), (4, False, "balanced_accuracy")]
+)
 def test_tuning_undoes_a_shifted_prior_on_new_rows(count, ordinal, metric):
     metrics = task(count, ordinal, metric=metric)
     rule = fit_rule(*sample(count, 500, 0, shift=4), metrics)
     labels, p = sample(count, 5000, 1, shift=4)
     ideal = measure(metrics, *sample(count, 5000, 1))[metric]
-    assert measure(metrics, labels, p, decide(p, rule, metrics.classes))[metric] > ideal - 0.02 > measure(metrics, labels, p)[metric]
+    assert (
+        measure(metrics, labels, p, decide(p, rule, metrics.classes))[metric]
+        > ideal - 0.02
+        > measure(metrics, labels, p)[metric]
+    )
 
 
 @pytest.mark.parametrize(("count", "ordinal"), [(2, False), (5, True), (4, False)])
@@ -149,9 +171,15 @@ def test_a_cost_ratio_gives_the_bayes_threshold():
 
 
 def test_fixed_cuts_are_on_the_expected_grade_or_the_positive_class():
-    metrics, p = task(3, decision={"cut_points": [0.5, 1.75]}), np.array([[0.6, 0.4, 0], [0.1, 0.1, 0.8], [0, 0.2, 0.8]])
+    metrics, p = (
+        task(3, decision={"cut_points": [0.5, 1.75]}),
+        np.array([[0.6, 0.4, 0], [0.1, 0.1, 0.8], [0, 0.2, 0.8]]),
+    )
     assert decide(p, fit_rule(np.arange(3), p, metrics), metrics.classes).tolist() == [0, 1, 2]
-    assert decide(np.array([[0.3, 0.7], [0.1, 0.9]]), np.array([0.2]), Classes(("ill", "well"), ("ill",))).tolist() == [0, 1]
+    assert decide(np.array([[0.3, 0.7], [0.1, 0.9]]), np.array([0.2]), Classes(("ill", "well"), ("ill",))).tolist() == [
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("metric", ["sensitivity", "ppv", "sensitivity[1]"])

@@ -35,14 +35,25 @@ def test_two_ranks_train_what_one_process_does(tiny, tmp_path):
     assert set(together.folder.table("cells.csv").hardware) == {"2 × CPU, full precision"}
     assert len(list((tmp_path / "two/wandb").glob("offline-run-*"))) == 9 + 1
 
-    one, two = (results.folder.table("history.csv").query("fit == ''").select_dtypes("number") for results in (alone, together))
+    one, two = (
+        results.folder.table("history.csv").query("fit == ''").select_dtypes("number") for results in (alone, together)
+    )
     assert two.to_numpy() == pytest.approx(one.to_numpy(), abs=1e-5, nan_ok=True)
 
 
 def test_torchrun(tiny, tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     arguments = "-m", "dr_lab", "run", as_file(tiny, tmp_path), "strategies=smote_geometric", "training.devices=2"
-    subprocess.run([*launcher, *arguments], env=os.environ | {"DR_LAB_CACHE": str(tmp_path / "cold")}, check=True, timeout=200)
+    subprocess.run(
+        [*launcher, *arguments], env=os.environ | {"DR_LAB_CACHE": str(tmp_path / "cold")}, check=True, timeout=200
+    )
     assert_same(dr_lab.run(tiny, "strategies=smote_geometric", f"output={tmp_path / 'one'}"), tiny["output"], 1e-3)
 
 
@@ -64,7 +75,13 @@ def test_a_sweep_and_a_second_launch_share_a_folder_and_a_cache(tiny, tmp_path):
 
 
 def test_signals_exit_non_zero_and_the_same_command_finishes(tiny, tmp_path):
-    arguments = as_file(tiny, tmp_path), FINETUNE, "training={epochs: 50, patience: 50}", "head.dropout=0.2", "strategies=none"
+    arguments = (
+        as_file(tiny, tmp_path),
+        FINETUNE,
+        "training={epochs: 50, patience: 50}",
+        "head.dropout=0.2",
+        "strategies=none",
+    )
     folder = Path(tiny["output"])
 
     def progress():
@@ -74,7 +91,9 @@ def test_signals_exit_non_zero_and_the_same_command_finishes(tiny, tmp_path):
         before = progress()
         eager = "import dr_lab.cli, dr_lab.runner.trainer as t, signal; t.SECONDS_BETWEEN_CHECKPOINTS = 0"
         code = f"{eager}; signal.signal(signal.SIGINT, signal.default_int_handler); dr_lab.cli.main()"
-        with subprocess.Popen([sys.executable, "-c", code, "run", *arguments], stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            [sys.executable, "-c", code, "run", *arguments], stderr=subprocess.PIPE, text=True
+        ) as process:
             while progress() <= before and process.poll() is None:
                 time.sleep(0.01)
             process.send_signal(number)

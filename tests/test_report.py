@@ -66,8 +66,11 @@ def test_text_stays_text_in_every_format(run):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
 def test_in_a_browser(run, tmp_path):
     (tmp_path / "page.html").write_text((run / "report.html").read_text() + PROBE)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-    flags += f" dump-dom window-size=1200,800 user-data-dir={tmp_path / 'profile'}" + " no-sandbox" * (os.geteuid() == 0)
+    flags = "headless disable-gpu disable-quic no-first-run"
+    flags += " disable-background-networking disable-component-update disable-sync"
+    flags += f" dump-dom window-size=1200,800 user-data-dir={tmp_path / 'profile'}" + " no-sandbox" * (
+        os.geteuid() == 0
+    )
     browser = ["chromium", *(f"--{flag}" for flag in flags.split()), (tmp_path / "page.html").as_uri()]
     dom = subprocess.run(browser, capture_output=True, text=True, timeout=90).stdout
     found = json.loads(unescape(re.search(r"FOUND(\{.*\})END", dom).group(1)))
@@ -82,6 +85,8 @@ def test_shuffled_labels_give_chance_and_no_winner(tmp_path):
     root = write_dataset(tmp_path / "data", (300, 100))
     table = pd.read_csv(root / "labels.csv")
     table.assign(grade=np.random.default_rng(0).permutation(table.grade)).to_csv(root / "labels.csv", index=False)
-    results = dr_lab.run(experiment(root, tmp_path / "run"), "strategies=[smote, oversample, augment_to_balance]", "evaluation.folds=4")
+    results = dr_lab.run(
+        experiment(root, tmp_path / "run"), "strategies=[smote, oversample, augment_to_balance]", "evaluation.folds=4"
+    )
     assert results.summary.query("metric == 'auc'").value.between(0.4, 0.6).all()
     assert "better" not in set(results.verdicts.query("metric == 'auc'").verdict)

@@ -11,6 +11,7 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 import dr_lab
 from dr_lab import DrLabError
 from dr_lab.commands.cache import cache
+from dr_lab.exits import exit_on_error
 from dr_lab.models.backbones import Encoder
 from dr_lab.runner import fitting
 from dr_lab.strategies import PARTS
@@ -95,13 +96,15 @@ def test_held_out_rows_change_nothing_that_is_fitted(tmp_path):
 def test_features_are_computed_once(tmp_path, monkeypatch):
     seen, forward = [], Encoder.forward
     monkeypatch.setattr(Encoder, "forward", lambda self, x: seen.extend(x.unique(dim=0)) or forward(self, x))
-    settings = experiment(write_dataset(tmp_path / "data", (30, 14), seed=3), tmp_path / "run")
+    settings = experiment(write_dataset(tmp_path / "data", (30, 20), seed=3), tmp_path / "run")
     dr_lab.run(settings, "evaluation.seeds=[0, 1]", "strategies=[smote_geometric, smote]")
-    assert 44 * 2 < len(seen) == len({image.numpy().tobytes() for image in seen})
+    assert 50 * 2 < len(seen) == len({image.numpy().tobytes() for image in seen})
 
 
 def test_the_whole_catalogue_fine_tunes_on_equal_budgets(tiny, fits):
-    results = dr_lab.run(tiny, FINETUNE, "strategies=all", "evaluation.split=holdout", "training.epochs=6", "data.positive=[2]")
+    results = dr_lab.run(
+        tiny, FINETUNE, "strategies=all", "evaluation.split=holdout", "training.epochs=6", "data.positive=[2]"
+    )
     assert set(results.summary.strategy) == {"none", *PARTS}
     assert results.summary.query("set == 'held_out' and metric == 'positive_auc'").value.min() > 0.75
     sharing = {"smote", "imblearn", "crt", "retrain_head", "svm", "prior_shift", "tau_norm"}
@@ -110,7 +113,11 @@ def test_the_whole_catalogue_fine_tunes_on_equal_budgets(tiny, fits):
     assert (steps.drop(list(sharing)) == steps["none"]).all()
 
     cascade = of(results, strategy="two_stage")
-    stages = results.summary.query("strategy == 'two_stage' and metric == 'auc' and decision == 'tuned'").set_index("set").value
+    stages = (
+        results.summary.query("strategy == 'two_stage' and metric == 'auc' and decision == 'tuned'")
+        .set_index("set")
+        .value
+    )
     ill = cascade[cascade.label != "0"]
     assert stages["held_out:stage1"] == pytest.approx(roc_auc_score(cascade.label != "0", 1 - cascade.p_0))
     assert stages["held_out:stage2"] == pytest.approx(roc_auc_score(ill.label == "2", ill.p_2 / (ill.p_1 + ill.p_2)))
@@ -128,20 +135,31 @@ def test_a_users_strategy_runs_and_an_edit_is_noticed(tiny, tmp_path, monkeypatc
     del PARTS["mine"]
     for power, twin in ((1, "class_weights"), (0, "none")):
         (tmp_path / "mine.py").write_text(PLUGIN.format(power=power))
-        results = dr_lab.run(tiny, f"plugins={tmp_path / 'mine.py'}", "strategies=[mine, class_weights, {fn_penalty: {cost: 1}}]")
-        assert probabilities(of(results, strategy="mine")) == pytest.approx(probabilities(of(results, strategy=twin)), abs=1e-6)
+        results = dr_lab.run(
+            tiny, f"plugins={tmp_path / 'mine.py'}", "strategies=[mine, class_weights, {fn_penalty: {cost: 1}}]"
+        )
+        assert probabilities(of(results, strategy="mine")) == pytest.approx(
+            probabilities(of(results, strategy=twin)), abs=1e-6
+        )
     assert (probabilities(of(results, strategy="fn_penalty")) == probabilities(of(results, strategy="none"))).all()
 
 
 def test_external_and_test_sets_ensembles_and_patients(tiny, tmp_path):
-    graded, binary = write_dataset(tmp_path / "a", (10, 10, 10), seed=1), write_dataset(tmp_path / "b", (12, 0, 12), seed=2)
+    graded, binary = (
+        write_dataset(tmp_path / "a", (10, 10, 10), seed=1),
+        write_dataset(tmp_path / "b", (12, 0, 12), seed=2),
+    )
     with pytest.raises(DrLabError, match="disease or none"):
         plan_of(tiny, f"external.two.root={binary}")
     sets = f"external={{three: {{root: {graded}}}, two: {{root: {binary}, map: {{0: well, 2: ill}}, positive: ill}}}}"
-    results = dr_lab.run(tiny, sets, "inference.folds=ensemble", "evaluation={test: 0.2, per_patient: true}", "data.positive=2")
+    results = dr_lab.run(
+        tiny, sets, "inference.folds=ensemble", "evaluation={test: 0.2, per_patient: true}", "data.positive=2"
+    )
     summary = results.summary.query("strategy == 'none' and decision == 'tuned'").set_index(["set", "metric"])
     two = of(results, strategy="none", set="two")
-    assert summary.value["two", "auc"] == pytest.approx(two.groupby("fold").apply(lambda x: roc_auc_score(x.label == "ill", 1 - x.p_0)).mean())
+    assert summary.value["two", "auc"] == pytest.approx(
+        two.groupby("fold").apply(lambda x: roc_auc_score(x.label == "ill", 1 - x.p_0)).mean()
+    )
     assert summary.value["two", "sensitivity"] == pytest.approx((two.tuned[two.label == "ill"] != "0").mean())
     assert (summary.support["three", "kappa"], summary.support["three:patient", "kappa"]) == (30, 15)
     folds = probabilities(of(results, strategy="none", set="test")).reshape(2, -1, 3)
@@ -162,37 +180,60 @@ def test_blends_of_backbones_and_of_runs(tiny, graded, tmp_path):
     small = "{small: {model: small_cnn, weights: random, size: 16}}"
     both = dr_lab.run(tiny, f"backbones=[{{small_cnn: {{weights: random}}}}, {small}]", "blends.mix=[small_cnn, small]")
     model = next(m.model for m in both.folder.models if (m.backbone, m.strategy, m.fold) == ("mix", "none", 1))
-    members = [probabilities(of(both, backbone=name, strategy="none", fold=1)) for name in ("small_cnn", "small", "mix")]
+    members = [
+        probabilities(of(both, backbone=name, strategy="none", fold=1)) for name in ("small_cnn", "small", "mix")
+    ]
     assert members[2] == pytest.approx(np.average(members[:2], 0, model.weights))
     assert len(both.folder.table("backbones.csv").query("metric == 'kappa' and decision == 'tuned'")) == 3
 
-    second, blend = experiment(graded, tmp_path / "second"), f"blends.mix=[small_cnn, {{run: {both.path}, backbone: small}}]"
-    assert probabilities(of(dr_lab.run(second, blend), backbone="mix")) == pytest.approx(probabilities(of(both, backbone="mix")))
+    second, blend = (
+        experiment(graded, tmp_path / "second"),
+        f"blends.mix=[small_cnn, {{run: {both.path}, backbone: small}}]",
+    )
+    assert probabilities(of(dr_lab.run(second, blend), backbone="mix")) == pytest.approx(
+        probabilities(of(both, backbone="mix"))
+    )
     with pytest.raises(DrLabError, match="folds and seeds"):
         dr_lab.run(second, blend, "evaluation.split_seed=1")
 
 
 def test_a_sweep_chooses_within_each_fold_on_inner_validation(tiny):
-    results = dr_lab.run(tiny, "sweep.grid={preprocess.size: [16, 32], training.lr: [1e-6, 0.01]}", "evaluation.metric=log_loss")
-    validation = results.folder.table("validation_predictions.parquet").query("strategy == 'none' and variant != 'best'")
-    loss = validation.assign(loss=-np.log(probabilities(validation)[np.arange(len(validation)), validation.label.astype(int)]))
+    results = dr_lab.run(
+        tiny, "sweep.grid={preprocess.size: [16, 32], training.lr: [1e-6, 0.01]}", "evaluation.metric=log_loss"
+    )
+    validation = results.folder.table("validation_predictions.parquet").query(
+        "strategy == 'none' and variant != 'best'"
+    )
+    loss = validation.assign(
+        loss=-np.log(probabilities(validation)[np.arange(len(validation)), validation.label.astype(int)])
+    )
     for fold in (0, 1):
         chosen = loss[loss.fold == fold].groupby("variant").loss.mean().idxmin()
-        best, source = (probabilities(of(results, variant=name, strategy="none", fold=fold)) for name in ("best", chosen))
+        best, source = (
+            probabilities(of(results, variant=name, strategy="none", fold=fold)) for name in ("best", chosen)
+        )
         assert (best == source).all()
-    assert set(results.verdicts.query("family == 'primary'").variant) == {"best"} and results.summary.variant.nunique() == 5
+    assert (
+        set(results.verdicts.query("family == 'primary'").variant) == {"best"}
+        and results.summary.variant.nunique() == 5
+    )
 
 
 def test_bad_input_is_one_message_before_any_training(tmp_path):
     root = write_dataset(tmp_path / "data", (20, 20))
     settings = experiment(root, tmp_path / "run")
     (root / "images/secret0001.png").write_bytes((root / "images/secret0001.png").read_bytes()[:900])
-    assert plan_of(settings, "data.skip_broken=true").first.dataset.manifests["data"].left_out == [("secret0001", "broken file")]
+    assert plan_of(settings, "data.skip_broken=true").first.dataset.manifests["data"].left_out == [
+        ("secret0001", "broken file")
+    ]
     (root / "images/secret0002.png").unlink()
     (root / "labels.csv").write_text((root / "labels.csv").read_text().replace("secret0003,0", "secret0003,mild"))
     result = cli("run", as_file(settings, tmp_path))
     assert result.returncode == 1 and "Traceback" not in result.stderr and not (tmp_path / "run").exists()
-    assert all(text in result.stderr for text in ("secret0001.png: a truncated", "row 4: secret0002", "row 5: secret0003 has 'mild'"))
+    assert all(
+        text in result.stderr
+        for text in ("secret0001.png: a truncated", "row 4: secret0002", "row 5: secret0003 has 'mild'")
+    )
 
 
 @pytest.mark.parametrize(("error", "message"), [(None, "NaN"), (MemoryError(), "Out of memory")])
@@ -213,8 +254,6 @@ def test_a_failed_cell_does_not_stop_the_rest(tiny, monkeypatch, error, message)
 
 
 def test_a_full_disk_keeps_what_was_finished(tiny, monkeypatch, fits):
-    from dr_lab.cli import exit_on_error
-
     def full_after_one(path, values, save=np.save):
         if len(fits) > 1:
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -38,7 +38,9 @@ def rows_of(manifest):
 
 
 def counts(manifest):
-    return dict(zip(manifest.classes.names, manifest.classes.count(manifest.rows.target.to_numpy()).tolist(), strict=True))
+    return dict(
+        zip(manifest.classes.names, manifest.classes.count(manifest.rows.target.to_numpy()).tolist(), strict=True)
+    )
 
 
 def touch(root, *names):
@@ -163,7 +165,9 @@ def test_class_folders_under_parts_without_strays_or_masks(tmp_path):
 
 
 def test_isic_takes_lesions_from_its_metadata(tmp_path):
-    (tmp_path / "ISIC_2019_Training_GroundTruth.csv").write_text("image,MEL,NV,UNK\na,1.0,0.0,0.0\nb,1.0,0.0,0.0\nc,0.0,1.0,0.0\n")
+    (tmp_path / "ISIC_2019_Training_GroundTruth.csv").write_text(
+        "image,MEL,NV,UNK\na,1.0,0.0,0.0\nb,1.0,0.0,0.0\nc,0.0,1.0,0.0\n"
+    )
     (tmp_path / "ISIC_2019_Training_Metadata.csv").write_text("image,lesion_id\na,L1\nb,L1\nc,\n")
     assert rows_of(read(tmp_path, files=False)) == {"a": ("MEL", "L1"), "b": ("MEL", "L1"), "c": ("NV", "c")}
 

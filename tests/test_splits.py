@@ -42,17 +42,28 @@ def test_a_test_set_is_in_no_fold():
     rows = table(np.arange(200) % 4 // 3, np.arange(200))
     splits = make_splits(rows, TWO, Evaluation(test=0.2), None)
     assert abs(len(splits.test) - 40) <= 1
-    assert all(sorted(np.concatenate([*vars(s).values(), splits.test])) == list(range(200)) for s in splits.by_fold_and_seed.values())
+    assert all(
+        sorted(np.concatenate([*vars(s).values(), splits.test])) == list(range(200))
+        for s in splits.by_fold_and_seed.values()
+    )
 
 
 def test_given_parts_and_sites_are_followed():
     labels, groups = np.arange(60) % 2, np.arange(60)
-    official = make_splits(table(labels, groups, np.repeat(["train", "val", "test"], 20)), TWO, Evaluation(split="official"), None)
-    assert [part.tolist() for part in vars(official.by_fold_and_seed[0, 0]).values()] == np.arange(60).reshape(3, 20).tolist()
+    official = make_splits(
+        table(labels, groups, np.repeat(["train", "val", "test"], 20)), TWO, Evaluation(split="official"), None
+    )
+    assert [part.tolist() for part in vars(official.by_fold_and_seed[0, 0]).values()] == np.arange(60).reshape(
+        3, 20
+    ).tolist()
     sites = make_splits(table(labels, groups, np.repeat(["x", "y", "z"], 20)), TWO, Evaluation(), "site")
-    assert [sites.by_fold_and_seed[fold, 0].held_out.tolist() for fold in range(3)] == np.arange(60).reshape(3, 20).tolist()
+    assert [sites.by_fold_and_seed[fold, 0].held_out.tolist() for fold in range(3)] == np.arange(60).reshape(
+        3, 20
+    ).tolist()
     with pytest.raises(DrLabError, match=r"19 \(x\), 20 \(y\)"):
-        make_splits(table(labels, np.where(groups == 20, 19, groups), np.repeat(["x", "y", "z"], 20)), TWO, Evaluation(), "site")
+        make_splits(
+            table(labels, np.where(groups == 20, 19, groups), np.repeat(["x", "y", "z"], 20)), TWO, Evaluation(), "site"
+        )
 
 
 def test_a_small_class_is_refused():
@@ -80,7 +91,12 @@ def test_copies_join_patients_and_leave_other_sets(tmp_path):
     assert rows[rows.set == "clinic"].image.tolist() == [f"secret{n:04d}" for n in range(2, 12)]
 
     audit = dr_lab.inspect(settings)
-    assert [audit["duplicates"][name] for name in ("groups", "conflicts", "across_sets", "exact_groups")] == [2, 1, 1, 1]
+    assert [audit["duplicates"][name] for name in ("groups", "conflicts", "across_sets", "exact_groups")] == [
+        2,
+        1,
+        1,
+        1,
+    ]
     assert audit["sets"]["clinic"]["left_out"] == {"image or patient also in another set": 2}
     assert "secret0039: 1" in (tmp_path / "run/inspect.html").read_text()
 
@@ -90,7 +106,10 @@ def test_the_audit_sees_a_shortcut_and_a_blank(tmp_path):
     for number in range(60):
         ill = number % 2
         eye = cv2.circle(np.zeros((64, 80, 3), np.uint8), (40, 32), 22 + 8 * ill, (1, 1, 1), -1)
-        save(tmp_path / f"data/{ill}/{number}.png", eye * rng.integers(60, 160, eye.shape, np.uint8) * np.uint8(number > 0))
+        save(
+            tmp_path / f"data/{ill}/{number}.png",
+            eye * rng.integers(60, 160, eye.shape, np.uint8) * np.uint8(number > 0),
+        )
     audit = dr_lab.inspect(experiment(tmp_path / "data", tmp_path / "run"), "preprocess.recipe=fundus")
     found = {(row["cue"], row["when"]): row["positive_auc"] for row in audit["shortcuts"]}
     assert found["outline", "before"] > 0.95 and found["outline", "after"] < 0.7

@@ -36,7 +36,9 @@ def test_interval_p_value_and_verdict_agree(seed, count):
     assert ((found["p"] < 0.05) == (above | below)).all()
     assert ((found["verdict"] == "better") == np.where(directions > 0, above, below)).all()
     assert ((found["verdict"] == "worse") == np.where(directions > 0, below, above)).all()
-    assert ((found["verdict"] == "equivalent") == (~above & ~below & (found["low"] >= -0.01) & (found["high"] <= 0.01))).all()
+    assert (
+        (found["verdict"] == "equivalent") == (~above & ~below & (found["low"] >= -0.01) & (found["high"] <= 0.01))
+    ).all()
 
 
 def test_two_like_eyes_count_as_one_patient():
@@ -67,7 +69,14 @@ def test_only_a_leader_that_beats_the_runner_up_is_best(runner_up, best):
     for strategy, skill in (("none", 0.2), ("close", runner_up), ("sharp", 2)):
         risk = 1 / (1 + np.exp(-skill * (labels - 0.5) - rng.normal(size=600)))
         said = np.array(CLASSES.names)[(risk > 0.5).astype(int)]
-        place = {"variant": "", "backbone": "b", "strategy": strategy, "seed": 0, "fold": np.arange(600) % 5, "set": "held_out"}
+        place = {
+            "variant": "",
+            "backbone": "b",
+            "strategy": strategy,
+            "seed": 0,
+            "fold": np.arange(600) % 5,
+            "set": "held_out",
+        }
         values = {"group": range(600), "label": np.array(CLASSES.names)[labels], "p_healthy": 1 - risk, "p_ill": risk}
         tables.append(pd.DataFrame(place | values | {"argmax": said, "tuned": said}))
     table = pd.concat(tables)

@@ -92,7 +92,9 @@ def test_losses_at_worked_values():
     plain = -np.log([0.5, 0.3, 0.7])
     assert losses("class_weights") == pytest.approx(plain * 200 / (3 * np.array([160, 30, 10])))
     effective = np.array([1 / sum(0.9**i for i in range(n)) for n in (160, 30, 10)])
-    assert losses({"class_balanced": {"beta": 0.9}}) == pytest.approx(plain * effective / (effective @ (0.8, 0.15, 0.05)))
+    assert losses({"class_balanced": {"beta": 0.9}}) == pytest.approx(
+        plain * effective / (effective @ (0.8, 0.15, 0.05))
+    )
     assert losses("focal") == pytest.approx(plain * (0.25, 0.49, 0.09))
     assert losses("logit_adjusted")[1] == pytest.approx(-np.log(0.045 / (0.4 + 0.045 + 0.01)))
     assert losses("fn_penalty") == pytest.approx((plain - 2 * np.log([1, 0.5, 0.9])) / 1.4)
@@ -114,7 +116,9 @@ def test_for_two_classes_a_missed_positive_costs_exactly_cost_times_more():
 def test_ordinal_outputs_at_worked_values():
     layer, features = Cumulative(1, 4), torch.tensor([[0.7], [-60.0]])
     layer.score.weight.fill_(1)
-    assert layer(features).exp()[0].numpy() == pytest.approx(-np.diff([1, *expit(0.7 - np.array([-1, 0, 1])), 0]), rel=1e-5)
+    assert layer(features).exp()[0].numpy() == pytest.approx(
+        -np.diff([1, *expit(0.7 - np.array([-1, 0, 1])), 0]), rel=1e-5
+    )
     assert layer(features).isfinite().all()
     layer = Gaussian(1, 5)
     layer.score.weight.fill_(1)
@@ -140,7 +144,10 @@ def test_the_svm_head_separates_rings_that_no_line_can(classes):
 
 
 def test_smote_interpolates_within_a_class_also_on_integers():
-    features, labels = np.repeat([[250], [10], [5], [200]], [10, 10, 3, 3], 0).astype(np.uint8), np.repeat([0, 1], [20, 6])
+    features, labels = (
+        np.repeat([[250], [10], [5], [200]], [10, 10, 3, 3], 0).astype(np.uint8),
+        np.repeat([0, 1], [20, 6]),
+    )
     new, new_labels = parts_of("smote")[0].resample(features, labels, 0)
     assert np.bincount(new_labels).tolist() == [20, 20] and 5 <= new[26:].min() < new[26:].max() <= 200
     assert "class 1 has 5" in parts_of("smote")[0].refusal(rows_with([20, 5]))
@@ -151,7 +158,10 @@ def test_smote_interpolates_within_a_class_also_on_integers():
 @given(COUNTS)
 def test_each_draw_has_its_class_sizes(counts):
     labels, counts = rows_with(counts).labels, np.array(counts)
-    sizes = {name: np.bincount(labels[sampler(name, counts).one_pass().rows]) for name in ("undersample", "oversample", "sqrt_sampling", "crt")}
+    sizes = {
+        name: np.bincount(labels[sampler(name, counts).one_pass().rows])
+        for name in ("undersample", "oversample", "sqrt_sampling", "crt")
+    }
     assert (sizes["undersample"] == counts.min()).all() and (sizes["oversample"] == counts.max()).all()
     assert np.abs(sizes["sqrt_sampling"] - counts.sum() * counts**0.5 / (counts**0.5).sum()).max() <= 1
     assert len(set(sizes["crt"])) == 1
@@ -164,7 +174,10 @@ def test_each_draw_has_its_class_sizes(counts):
 @given(COUNTS, st.integers(2, 40))
 def test_every_batch_has_its_shares(counts, size):
     labels = rows_with(counts).labels
-    for name, shares, slack in (("balanced_batches", 1 / len(counts), 1), ("stratified_batches", np.divide(counts, sum(counts)), 3)):
+    for name, shares, slack in (
+        ("balanced_batches", 1 / len(counts), 1),
+        ("stratified_batches", np.divide(counts, sum(counts)), 3),
+    ):
         for order in sampler(name, counts, 6, size):
             assert np.abs(np.bincount(labels[order.rows], minlength=len(counts)) - size * shares).max() < slack
 
@@ -172,7 +185,10 @@ def test_every_batch_has_its_shares(counts, size):
 @given(COUNTS, st.integers(1, 3), st.integers(1, 3), st.integers(0, 5))
 def test_ranks_and_accumulation_share_one_draw(counts, ranks, accumulate, epoch):
     def seen(**options):
-        return [list(zip(order.rows, order.seeds, strict=True)) for order in sampler("oversample", counts, epoch=epoch, **options)]
+        return [
+            list(zip(order.rows, order.seeds, strict=True))
+            for order in sampler("oversample", counts, epoch=epoch, **options)
+        ]
 
     shared = [seen(rank=rank, ranks=ranks, accumulate=accumulate) for rank in range(ranks)]
     for step, batch in enumerate(seen()):
@@ -185,7 +201,10 @@ def test_epochs_go_through_every_row_equally_and_undersampling_is_fixed_or_fresh
         return np.concatenate([sampler(entry, [50, 10], 2, 20, **options).whole_epoch(epoch).rows for epoch in epochs])
 
     assert (np.bincount(drawn("none", range(3))) == 2).all()
-    assert len(set(drawn("undersample", range(9)))) == 20 and len(set(drawn({"undersample": {"fresh": True}}, range(9)))) > 50
+    assert (
+        len(set(drawn("undersample", range(9)))) == 20
+        and len(set(drawn({"undersample": {"fresh": True}}, range(9)))) > 50
+    )
     assert set(drawn("undersample", [0, 1], epochs_a_round=2)) != set(drawn("undersample", [2, 3], epochs_a_round=2))
 
 
@@ -200,5 +219,5 @@ def test_mixup_partners_are_balanced_and_light():
 def test_copies_for_full_balance_on_eyepacs(name, copies):
     rows = rows_with([65_343, 6_205, 13_153, 2_087, 1_914])
     job = Job(strategy(name), rows.groups, rows, rows.groups[:0], rows.labels[:0], 0, len(rows.labels))
-    assert sum(np.count_nonzero(leaf.first_draw.copies) for leaf in job.leaves()) == copies
+    assert sum(leaf.copies for leaf in job.leaves()) == copies
     assert sum(leaf.share for leaf in job.leaves()) == pytest.approx(1)

@@ -35,7 +35,9 @@ def weights(module):
 
 def test_augmentation_is_the_same_on_any_workers_and_differs_by_epoch_and_copy(tiny):
     def epochs(workers):
-        _, data = dr_lab.lightning(tiny, *FINETUNE, "strategies=oversample", f"training.workers={workers}", strategy="oversample")
+        _, data = dr_lab.lightning(
+            tiny, *FINETUNE, "strategies=oversample", f"training.workers={workers}", strategy="oversample"
+        )
         loader = data.train_dataloader()
         return [data.sampler.set_epoch(epoch) or list(loader) for epoch in (0, 1)]
 
@@ -47,7 +49,11 @@ def test_augmentation_is_the_same_on_any_workers_and_differs_by_epoch_and_copy(t
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [({"GaussNoise": {"var_limit": 5}}, "no option 'var_limit'"), ("HorizontalFlop", "HorizontalFlip"), ("Normalize", "8-bit")],
+    [
+        ({"GaussNoise": {"var_limit": 5}}, "no option 'var_limit'"),
+        ("HorizontalFlop", "HorizontalFlip"),
+        ("Normalize", "8-bit"),
+    ],
 )
 def test_a_wrong_transform_is_an_error(entry, message):
     with pytest.raises(DrLabError, match=message):
@@ -64,7 +70,9 @@ def test_albumentations_does_not_ask_the_network(monkeypatch):
 def test_weighted_gradients_do_not_depend_on_accumulation(tiny, tmp_path):
     def trained(accumulate, epochs=1):
         module, data = dr_lab.lightning(tiny, *FINETUNE, "training.optimizer=sgd", strategy="class_weights")
-        Trainer(max_epochs=epochs, accumulate_grad_batches=accumulate, default_root_dir=tmp_path, **QUIET).fit(module, datamodule=data)
+        Trainer(max_epochs=epochs, accumulate_grad_batches=accumulate, default_root_dir=tmp_path, **QUIET).fit(
+            module, datamodule=data
+        )
         return weights(module)
 
     assert (trained(1) - trained(2)).abs().max() < 1e-6 < 1e-3 < (trained(1) - trained(1, epochs=0)).abs().max()
@@ -78,7 +86,9 @@ def test_the_modules_work_in_a_users_trainer_and_checkpoints_load_safely(tiny, t
 
 
 def test_the_default_head_is_logistic_regression(tiny):
-    module, data = dr_lab.lightning(tiny, "training.views=0", "training.epochs=150", "training.batch_size=64", "training.lr=0.01")
+    module, data = dr_lab.lightning(
+        tiny, "training.views=0", "training.epochs=150", "training.batch_size=64", "training.lr=0.01"
+    )
     Trainer(max_epochs=150, enable_checkpointing=False, limit_val_batches=0, **QUIET).fit(module, datamodule=data)
     rows = np.arange(len(data.training.labels))
     features = data.training.inputs(rows, 0 * rows, 0 * rows)
@@ -113,7 +123,14 @@ def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged):
                 raise InterruptedError
             seen.append(values["epoch"])
 
-        settings = (*FINETUNE, RESNET, "training.epochs=4", "head.dropout=0.5", "training.workers=2", "training.stop_metric=log_loss")
+        settings = (
+            *FINETUNE,
+            RESNET,
+            "training.epochs=4",
+            "head.dropout=0.5",
+            "training.workers=2",
+            "training.stop_metric=log_loss",
+        )
         module, data = dr_lab.lightning(tiny, *settings)
         fit = training.train(module, data, CPU, tmp_path / folder / "last.ckpt", on_epoch)
         return weights(module), fit.history
@@ -126,33 +143,46 @@ def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged):
         shutil.copy(tmp_path / "whole/last.ckpt", tmp_path / "broken/hpc_ckpt_1.ckpt")
         (tmp_path / "broken/last.ckpt").write_bytes(b"half")
     resumed = train("broken")
-    assert resumed[0].equal(whole[0]) and resumed[1] == whole[1]
+    assert resumed[0].equal(whole[0]) and str(resumed[1]) == str(whole[1])
     assert seen[6:] == ([1, 2, 3, 4] if damaged else [3, 4])
 
 
 def test_patience_conditions_and_the_monitor_choose_the_checkpoint(tiny, tmp_path):
     monitor = write_dataset(tmp_path / "new", (4, 4, 4), seed=7) / "images"
-    results = dr_lab.run(tiny, "training={epochs: 30, patience: 3, stop_metric: log_loss}", f"monitor={monitor}", "strategies=none")
+    results = dr_lab.run(
+        tiny, "training={epochs: 30, patience: 3, stop_metric: log_loss}", f"monitor={monitor}", "strategies=none"
+    )
     history, cells = (results.folder.table(f"{name}.csv").query("fold == 0") for name in ("history", "cells"))
     eligible = history[history.epoch > 9].set_index("epoch")
-    assert cells.kept_epoch.item() == eligible.log_loss.idxmin() and len(history) == min(cells.kept_epoch.item() + 3, 30)
+    assert cells.kept_epoch.item() == eligible.log_loss.idxmin() and len(history) == min(
+        cells.kept_epoch.item() + 3, 30
+    )
     assert history.monitor_positive.between(0, 1).all() and history.monitor_positive.max() > 0
 
     results = dr_lab.run(tiny, "training.keep_if={monitor_positive: 1.1}", f"monitor={monitor}")
     assert "In 4 cells no epoch met" in (results.path / "report.html").read_text()
     with pytest.raises(DrLabError, match="no independent test"):
-        plan_of(tiny, "training.keep_if={monitor_positive: 0.3}", f"monitor={monitor}", f"external.x.root={monitor.parent}")
+        plan_of(
+            tiny, "training.keep_if={monitor_positive: 0.3}", f"monitor={monitor}", f"external.x.root={monitor.parent}"
+        )
 
 
 @pytest.mark.parametrize(
     ("name", "side", "mean", "width"),
-    [("efficientnet_b0", 224, 0.485, 1280), ("resnext50_32x4d", 224, 0.485, 2048), ("vgg16", 224, 0.485, 4096), ("nasnetalarge", 331, 0.5, 4032)],
+    [
+        ("efficientnet_b0", 224, 0.485, 1280),
+        ("resnext50_32x4d", 224, 0.485, 2048),
+        ("vgg16", 224, 0.485, 4096),
+        ("nasnetalarge", 331, 0.5, 4032),
+    ],
 )
 def test_each_family_trains_with_its_own_scaling(name, side, mean, width, tmp_path):
     spec = describe(Backbone(name=name, weights="random"), None)
     assert (spec.size, spec.mean[0], spec.width) == ((side, side), mean, width)
     settings = experiment(write_dataset(tmp_path / "data", (8, 8)), tmp_path / "run")
-    module, data = dr_lab.lightning(settings, f"backbones=[{{{name}: {{weights: random}}}}]", "training={mode: finetune, batch_size: 4}")
+    module, data = dr_lab.lightning(
+        settings, f"backbones=[{{{name}: {{weights: random}}}}]", "training={mode: finetune, batch_size: 4}"
+    )
     first = next(module.encoder.parameters())
     before = first.clone()
     Trainer(max_steps=2, enable_checkpointing=False, limit_val_batches=0, **QUIET).fit(module, datamodule=data)
@@ -160,7 +190,10 @@ def test_each_family_trains_with_its_own_scaling(name, side, mean, width, tmp_pa
 
 
 def test_every_efficientnet_has_weights():
-    assert all(timm.models.get_pretrained_cfg(describe(Backbone(name=f"efficientnet_b{n}"), (32, 32)).model).has_weights for n in range(8))
+    assert all(
+        timm.models.get_pretrained_cfg(describe(Backbone(name=f"efficientnet_b{n}"), (32, 32)).model).has_weights
+        for n in range(8)
+    )
 
 
 def test_weights_come_from_a_file_or_not_at_all(tmp_path, monkeypatch):
@@ -185,7 +218,9 @@ def test_weights_come_from_a_file_or_not_at_all(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
 def test_schedules_and_optimisers(tiny, optimizer):
-    module, _ = dr_lab.lightning(tiny, f"training={{optimizer: {optimizer}, schedule: step, step_every: 2, epochs: 6, rounds: 2}}")
+    module, _ = dr_lab.lightning(
+        tiny, f"training={{optimizer: {optimizer}, schedule: step, step_every: 2, epochs: 6, rounds: 2}}"
+    )
     assert type(module.configure_optimizers()["optimizer"]).__name__.lower() == optimizer
     schedule = module.schedule
     assert [schedule.rate_factor(epoch * schedule.steps) for epoch in range(7)] == [1, 1, 0.5, 0.5, 0.25, 0.25, 1]
@@ -214,6 +249,20 @@ def test_an_unusable_gpu_is_an_error(monkeypatch):
 )
 @pytest.mark.parametrize("mode", ["frozen", "finetune"])
 def test_mixed_precision_learns_and_gives_full_precision_probabilities(tiny, hardware, mode):
-    results = dr_lab.run(tiny, f"training={hardware}", f"training={{mode: {mode}, epochs: 8, batch_size: 16}}", "strategies=none")
+    results = dr_lab.run(
+        tiny, f"training={hardware}", f"training={{mode: {mode}, epochs: 8, batch_size: 16}}", "strategies=none"
+    )
     assert np.abs(probabilities(results.predictions).sum(1) - 1).max() < 1e-12
     assert results.summary.query("metric == 'auc'").value.min() > 0.7
+
+
+@pytest.mark.parametrize("name", ["efficientnet_b0", "test_resnet", "test_vit"])
+@torch.no_grad()
+def test_folding_batch_norm_keeps_the_stage_features(name):
+    encoder = Encoder(describe(Backbone(name=name, weights="random"), (64, 64), frozen=True), None)
+    images = torch.randint(256, (8, 64, 64, 3), dtype=torch.uint8)
+    encoder(images)  # gives BatchNorm statistics to fold
+    folded = encoder.folded()
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
+    assert torch.allclose(folded(images), encoder(images), atol=1e-4)
+    assert encoder.spec.width > encoder.network.num_features

@@ -26,9 +26,9 @@ def fresh_wandb():
     wandb.teardown()
 
 
-def history(run, *keys):
-    command = [sys.executable, "-m", "wandb", "leet", "history", *(f"--keys={key}" for key in keys), run]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def history(run, key):
+    command = [sys.executable, "-m", "wandb", "leet", "history", "--keys", key, run]
+    return [row[key] for row in json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["rows"]]
 
 
 def test_without_a_login_runs_are_offline_and_hold_metrics_but_nothing_private(tiny, graded, tmp_path):
@@ -39,14 +39,23 @@ def test_without_a_login_runs_are_offline_and_hold_metrics_but_nothing_private(t
 
     logs = {run: next(run.glob("*.wandb")).read_bytes() for run in runs}
     cell = next(run for run, log in logs.items() if b"small_cnn class_weights fold 1 seed 0" in log)
-    saved = dr_lab.report(tmp_path / "run").folder.table("history.csv").query("strategy == 'class_weights' and fold == 1")
+    saved = (
+        dr_lab.report(tmp_path / "run").folder.table("history.csv").query("strategy == 'class_weights' and fold == 1")
+    )
     for name in ("kappa", "auc", "sensitivity", "ppv"):
-        logged = [json.loads(line)[f"val/{name}"] for line in history(cell, f"val/{name}").splitlines()]
-        assert logged == pytest.approx(saved[name].tolist(), nan_ok=True)
+        assert history(cell, f"val/{name}") == pytest.approx(saved[name].tolist())
     assert all(key in logs[cell] for key in (b"held_out/tuned/kappa", b"confusion_matrix", b"roc_table", b"pr_table"))
     assert any((run / "files/media/table").glob("verdicts*") for run in runs)
 
-    private = ["secret", "person0", str(graded), str(tmp_path), sys.prefix, str(Path.cwd()), socket.gethostname() + '"']
+    private = [
+        "secret",
+        "person0",
+        str(graded),
+        str(tmp_path.parent),
+        sys.prefix,
+        str(Path.cwd()),
+        socket.gethostname() + '"',
+    ]
     for run in runs:
         sent = logs[run] + b"".join(path.read_bytes() for path in (run / "files").rglob("*") if path.is_file())
         assert [text for text in private if text.encode() in sent] == []
@@ -94,5 +103,5 @@ def test_an_agent_runs_one_variant_and_logs_an_inner_validation_objective(tiny, 
         os.environ["WANDB_RUN_ID"] = f"agent{number}"
         run_variant(number)
         [run] = folder.glob(f"wandb/offline-run-*-agent{number}")
-        assert 0 < json.loads(history(run, "validation/kappa"))["validation/kappa"] <= 1
+        assert 0 < history(run, "validation/kappa")[0] <= 1
     assert dr_lab.report(folder).summary.variant.nunique() == 3

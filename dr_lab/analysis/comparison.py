@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -146,7 +146,7 @@ def _cells(
         for key, rows in sorted(table.groupby(CELL, observed=True).indices.items(), key=lambda item: item[1][0]):
             cell = whole[rows]
             if key in calibrations:
-                cell = Scored(**vars(cell) | {"recalibrated": recalibrated(cell.probabilities, calibrations[key])})
+                cell = replace(cell, recalibrated=recalibrated(cell.probabilities, calibrations[key]))
             if own:
                 ill = int(own.classes.is_positive.argmax())
                 cell = cell.merged(

@@ -40,8 +40,8 @@ def confusions(labels: np.ndarray, decisions: np.ndarray, count: int, blocks: np
     # One call serves all blocks: each block's true classes get rows of their own.
     stacked = labels if blocks is None else blocks * count + labels
     rows = count * (1 if blocks is None else int(blocks.max()) + 1)
-    pair = (torch.from_numpy(values.astype(np.int64)) for values in (decisions, stacked))
-    matrix = multiclass_confusion_matrix(*pair, num_classes=rows, validate_args=False)  # type: ignore[misc]
+    said, truth = (torch.from_numpy(values.astype(np.int64)) for values in (decisions, stacked))
+    matrix = multiclass_confusion_matrix(said, truth, num_classes=rows, validate_args=False)
     return matrix[:, :count].numpy().reshape(-1, count, count).astype(float)
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import chdtri, stdtr, stdtrit
 
 ALPHA = 0.05
 BLOCKS = 40
 # Each patient also trains the other folds' models, which leaving patients out of the scores cannot see.
-OVERLAP = 1.5
+OVERLAP = 1.75
+# One split cannot show how another training set would have served.
+ONE_SPLIT = 1.25
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,10 @@ def uncertainty(estimate: Estimate) -> Uncertainty:
         # The same patients score every fold, so folds differ by their training rows: a jackknife over those.
         training = (over_folds - over_seeds / seeds).clip(0) * (folds - 1) ** 2 / folds
     else:
-        # What sets folds apart beyond their patients and seeds, as when sites differ or there is one seed.
-        training = (over_folds / folds - patients - noise).clip(0)
-        patients, noise, training = OVERLAP * patients, OVERLAP * noise, OVERLAP * training
+        # Folds may differ by clearly more than their patients and seeds explain, as when they are sites.
+        explained = (patients + noise) * chdtri(max(folds - 1, 1), 0.1) / max(folds - 1, 1)
+        factor = OVERLAP if folds > 1 else ONE_SPLIT
+        patients, noise, training = factor * patients, factor * noise, factor * (over_folds / folds - explained).clip(0)
     parts = np.stack([patients, noise, training])
     freedoms = np.maximum([estimate.samples.shape[1] - 2, folds * (seeds - 1), folds - 1], 1)[:, None]
     # Welch and Satterthwaite's degrees of freedom for a sum of variances.

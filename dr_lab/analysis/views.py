@@ -22,7 +22,7 @@ class Scored:
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: v[rows] for name, v in values.items() if isinstance(v, np.ndarray)})  # type: ignore[arg-type]
+        return replace(self, **{name: v[rows] for name, v in values.items() if isinstance(v, np.ndarray)})
 
     def merged(self, classes: Classes, into: np.ndarray, labels: np.ndarray) -> "Scored":
         """With each of the model's classes counted as the class `into` of a coarser task."""

@@ -50,17 +50,15 @@ def plan(experiment: Source, *overrides: str) -> pd.DataFrame:
     for name, reason in made.skipped.items():
         say(f"Skipping {name}: {reason}.")
     say(f"{len(cells)} cells, {cells.done.sum()} done, in {folder.path}")
-    say(
-        f"Disk: about {work.run_bytes / 1e6:,.0f} MB in the run folder, and {work.cache_bytes / 1e6:,.0f} MB in the cache."
-    )
+    say(f"Disk: about {work.run_bytes / 1e6:,.0f} MB for the run, {work.cache_bytes / 1e6:,.0f} MB of cache.")
     return cells
 
 
 def inspect(experiment: Source, *overrides: str) -> dict[str, Any]:
     """Audits the experiment's data, and writes inspect.html in its run folder."""
     from dr_lab.audit.findings import audit, save_lists
+    from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
     from dr_lab.reporting.inspection import fold_sheet, write_inspection
-    from dr_lab.reporting.tables import audit_sentences, shortcut_sheet
 
     settings = load_experiment(experiment, overrides)
     study = Studies().of(next(iter(variants_of(settings).values())))

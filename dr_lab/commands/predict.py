@@ -40,10 +40,11 @@ def predict(
     if out and (Path(out).is_dir() or Path(out).resolve() in [path.resolve() for path in inputs]):
         raise DrLabError(f"--out {out} is a folder or one of the inputs. Name a new file.")
     table, id_column = list_new_images(inputs, folder.experiment.data.image)
-    say(
-        f"{models[0].backbone}, {models[0].strategy}, seed {models[0].seed}, fold(s) {', '.join(str(m.fold) for m in models)}; "
-        f"positive: {', '.join(classes.positive)}{'; trained on synthetic images' * bool(folder.experiment.data.synthetic)}"
-    )
+    first, folds = models[0], ", ".join(str(model.fold) for model in models)
+    say(f"{first.backbone}, {first.strategy}, seed {first.seed}, fold(s) {folds}")
+    say(f"Positive: {', '.join(classes.positive)}")
+    if folder.experiment.data.synthetic:
+        say("These models were trained on synthetic images.")
     each = _probabilities(folder, models, table)
     scored = table.index[table.error == ""]
     mean = np.mean(each, 0)

@@ -1,5 +1,6 @@
 """`run`, `sweep` and `report`."""
 
+import itertools
 import json
 import shutil
 import time
@@ -162,7 +163,8 @@ def _keep_earlier(folder: RunFolder) -> None:
             / "earlier"
             / time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime((path / "report.html").stat().st_mtime))
         )
-        kept.mkdir(parents=True, exist_ok=True)
+        kept = next(x for n in itertools.count() if not (x := kept.with_name(kept.name + f"_{n}" * bool(n))).exists())
+        kept.mkdir(parents=True)
         for name in (name for name in KEPT_OF_EARLIER_RUNS if (path / name).exists()):
             shutil.move(path / name, kept / name)
 

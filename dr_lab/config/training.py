@@ -15,7 +15,7 @@ class Backbone(Section):
     model: str | None = None
     weights: str = "pretrained"
     size: Size | None = None
-    features: Literal["pooled", "map"] = "pooled"
+    features: Literal["pooled", "stages", "map"] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -56,6 +56,7 @@ class Training(Section):
     devices: Count = 1
     nodes: Count = 1
     precision: Literal["auto", "full", "bf16", "fp16"] = "auto"
+    compile: bool = False
     workers: Annotated[int, Field(ge=0)] | None = None
 
 

@@ -49,7 +49,7 @@ class Augmenter:
 
 
 def _transform(library: Any, name: str, options: dict[str, Any], size: Size) -> Any:
-    known = {
+    known: dict[str, Any] = {
         n: kind
         for n, kind in vars(library).items()
         if inspect.isclass(kind) and issubclass(kind, library.BasicTransform)

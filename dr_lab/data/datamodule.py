@@ -87,7 +87,7 @@ class DataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         if self.trainer:
             # On a resume, workers start before Lightning sets the epoch, and `current_epoch` is one too low.
-            self.sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+            self.sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
         return self._loader(self.training, self.sampler)
 
     def val_dataloader(self) -> DataLoader[Batch]:

@@ -21,8 +21,8 @@ from dr_lab.errors import DrLabError, Faults
 
 @dataclass
 class Dataset:
-    """`rows` has set, image, label, target (its number), patient, part, path, key (in the cache), content (of its pixels),
-    picture (equal for copies) and group (patients joined with copies, named after the first of them)."""
+    """`rows` has set, image, label, target (the label's number), patient, part, path, key (in the cache),
+    content (of its pixels), picture (equal for copies) and group (patients joined by copies)."""
 
     rows: pd.DataFrame
     manifests: dict[str, Manifest]
@@ -52,7 +52,7 @@ def load_dataset(experiment: Experiment, size: Size) -> Dataset:
     faults = Faults()
     settings: dict[str, Data] = {MAIN: experiment.data, **experiment.external}
     manifests = {MAIN: read_labels(experiment.data, faults)}
-    stands_for = {}
+    stands_for: dict[str, tuple[str, ...]] = {}
     for name, data in experiment.external.items():
         manifests[name], covered = _read_external(name, data, manifests[MAIN].classes, faults)
         stands_for |= {name: covered} if covered else {}

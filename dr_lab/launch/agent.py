@@ -64,6 +64,6 @@ def log_objective(plan: Plan, cells: list[Cell], agent: dict[str, str]) -> None:
         dir=plan.folder.path,
         config=payloads.settings(study.experiment) | {"variant": cells[0].place.variant},
         reinit="create_new",
-        settings=wandb.Settings(**private),  # type: ignore[arg-type]
+        settings=wandb.Settings(**private),
     ) as run:
         run.log({f"validation/{metric}": value})

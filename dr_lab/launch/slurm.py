@@ -18,6 +18,7 @@ from dr_lab.config.loading import read_yaml
 from dr_lab.config.section import Many, Section, Text, validated
 from dr_lab.console import say, show_table
 from dr_lab.errors import DrLabError
+from dr_lab.exits import exit_on_error
 from dr_lab.files import cache_folder, write_json
 from dr_lab.keys import key_of
 from dr_lab.launch.ticket import Ticket
@@ -54,8 +55,6 @@ class Task:
     action: Callable[[], object]
 
     def __call__(self) -> None:
-        from dr_lab.cli import exit_on_error
-
         with exit_on_error():
             self.action()
 
@@ -104,12 +103,14 @@ class Slurm:
         alive = sorted({jobs[cell.key] for cell in pending if jobs.get(cell.key) in queue})
         stages = self._stages([cell for cell in pending if jobs.get(cell.key) not in queue])
         say(
-            f"{len(plan.cells)} cells: {len(pending)} to do, of which {sum(jobs.get(c.key) in queue for c in pending)} are queued."
+            f"{len(plan.cells)} cells: {len(pending)} to do, of which "
+            f"{sum(jobs.get(c.key) in queue for c in pending)} are queued."
         )
         if not stages and jobs.get(REPORT) in queue:
             say("Nothing to submit.")
             return
-        rows, after = [], alive
+        rows: list[tuple[object, ...]] = []
+        after = alive
         for name, tickets in stages.items():
             ids = (
                 ["(dry run)"]

@@ -1,5 +1,8 @@
 """Any timm model as a function from 8-bit images to features."""
 
+import copy
+import math
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,11 +10,15 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from timm.models import group_parameters
+from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from dr_lab.errors import DrLabError, suggestion
 from dr_lab.files import atomic
 from dr_lab.models.spec import SMALL_CNN, BackboneSpec
+
+STAGES = 4
 
 
 class SmallCnn(nn.Sequential):
@@ -37,23 +44,63 @@ class SmallCnn(nn.Sequential):
         return images
 
 
+class ChannelsLastSqueezeExcite(SqueezeExcite):
+    """timm's block, with a sum in place of its mean. The mean's gradient comes back channels-first, and the
+    mixed layouts make the backward pass of the layers before it several times slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = x.sum((2, 3), keepdim=True) / (x.shape[2] * x.shape[3])
+        return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(pooled))))
+
+
 class Encoder(nn.Module):
     def __init__(self, spec: BackboneSpec, weights: Path | None) -> None:
         super().__init__()
         self.spec = spec
         self.network = _create(spec.model, spec.size, spec.features)
+        for module in self.network.modules():
+            if type(module) is SqueezeExcite:
+                module.__class__ = ChannelsLastSqueezeExcite
         if weights:
             self.network.load_state_dict(load_file(weights))
         self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("scale", 1 / (255 * torch.tensor(spec.std).view(3, 1, 1)), persistent=False)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         """Takes batch × height × width × RGB on the scale of 0 to 255, which is channels-last as it stands."""
         return _features(self.network, (images.permute(0, 3, 1, 2) - self.mean) * self.scale, self.spec.features)  # type: ignore[operator]
 
+    @torch.no_grad()
+    def folded(self) -> "Encoder":
+        """For inference: each BatchNorm merged into the convolution before it, which saves a pass over its output."""
+        encoder = copy.deepcopy(self.eval())
+        pairs: list[tuple[Any, str, Any]] = []
+        latest: dict[str, Any] = {}
+
+        def note(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+            if isinstance(module, nn.Conv2d):
+                latest.update(convolution=module, output=output)
+            elif inputs[0] is latest.get("output"):
+                pairs.append((latest["convolution"], name, module))
+
+        layers = [(name, x) for name, x in encoder.named_modules() if isinstance(x, nn.Conv2d | nn.BatchNorm2d)]
+        hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in layers]
+        probe = torch.linspace(0, 1e4, 3 * math.prod(self.spec.size)).remainder(255).view(1, *self.spec.size, 3)
+        expected = encoder(probe)
+        for hook in hooks:
+            hook.remove()
+        for convolution, name, norm in pairs:
+            statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            convolution.weight, convolution.bias = fuse_conv_bn_weights(
+                convolution.weight, convolution.bias, *statistics
+            )
+            encoder.set_submodule(name, getattr(norm, "act", nn.Identity()))
+        # Folding is wrong where a convolution's output is also used without its BatchNorm.
+        return encoder if (encoder(probe) - expected).norm() <= 1e-3 * expected.norm() else self
+
     def train_only_last(self, blocks: int) -> None:
-        groups = group_parameters(self.network, self.network.group_matcher(), output_values=True)
+        groups = group_parameters(self.network, self.network.group_matcher(), return_values=True)
         for number in sorted(groups)[:-blocks]:
             for parameter in groups[number]:
                 parameter.requires_grad_(False)
@@ -69,20 +116,30 @@ class Encoder(nn.Module):
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
-    with atomic(path) as partial:
-        save_file({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, partial)
+    with atomic(path) as file:
+        save_file({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, file)
 
 
 def _features(network: Any, images: Tensor, kind: str) -> Tensor:
-    return (network(images) if kind == "pooled" else network.forward_features(images)).flatten(1)
+    if kind != "stages":
+        return (network(images) if kind == "pooled" else network.forward_features(images)).flatten(1)
+    # The last layer has thrown away the fine texture that small lesions are made of.
+    count = len(network.feature_info)
+    chosen = range(count)[-STAGES:] if count <= STAGES + 1 else [count * n // STAGES - 1 for n in range(1, STAGES + 1)]
+    last, maps = network.forward_intermediates(images, indices=list(chosen))
+    features = [network.forward_head(last).float()]
+    for stage in (stage.float().permute(0, 2, 3, 1).flatten(1, 2) for stage in maps):
+        mean = stage.mean(1)
+        features += [mean, ((stage - mean[:, None]).square().mean(1) + 1e-12).sqrt()]
+    return torch.cat(features, 1)
 
 
 def _create(model: str, size: tuple[int, int], features: str, **loading: Any) -> Any:
     if model == SMALL_CNN:
-        network = SmallCnn()
+        network: Any = SmallCnn()
     else:
         fixed_size = timm.models.get_pretrained_cfg(model).fixed_input_size  # type: ignore[union-attr]
-        network = timm.create_model(model, num_classes=0, **({"img_size": size} if fixed_size else {}), **loading)
+        network = timm.create_model(model, num_classes=0, **loading | ({"img_size": size} if fixed_size else {}))  # type: ignore[arg-type]
     if features == "map":  # drop the dense layers, which are most of VGG
         for name in ("pre_logits", "head"):
             if hasattr(network, name):
@@ -99,6 +156,8 @@ def measure(model: str, weights: str, size: tuple[int, int] | None, features: An
         model, settings = _resolve(model, weights)
     size = size or settings["input_size"][1:]
     network = _create(model, size, features).eval()
+    if features == "stages" and not hasattr(network, "forward_intermediates"):
+        features = "pooled"
     try:
         with torch.no_grad():
             width = _features(network, torch.zeros(1, 3, *size), features).shape[1]

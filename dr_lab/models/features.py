@@ -131,7 +131,7 @@ class FeatureBank:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.spec, self._weights).eval().to(self.hardware.device)
+        return Encoder(self.spec, self._weights).folded().to(self.hardware.device)
 
     def _compute(self, view: View, wanted: list[tuple[int, int]]) -> Iterator[np.ndarray]:
         hardware = self.hardware

@@ -103,7 +103,7 @@ class Classifier(LightningModule):
         backbone = [p for p in self.encoder.parameters() if p.requires_grad] if self.encoder else []
         biases = [p for p in self.head.output.parameters() if p.ndim == 1]
         head = [p for p in self.head.parameters() if not any(p is bias for bias in biases)]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in backbone if p.ndim > 1], "weight_decay": schedule.weight_decay},
             {"params": [p for p in head if p.ndim > 1], "weight_decay": schedule.head_weight_decay},
             {"params": [p for p in backbone + head if p.ndim <= 1]},

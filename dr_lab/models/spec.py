@@ -25,7 +25,7 @@ class BackboneSpec(Spec):
     model: str  # timm's name, with the tag of its weights
     weights: str  # pretrained, random, or a file's digest
     size: tuple[int, int]
-    features: Literal["pooled", "map"]
+    features: Literal["pooled", "stages", "map"]
     width: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -64,7 +64,7 @@ def mean_of(members: list[Model], classes: int, weights: list[float] | None = No
     return Joined(how="mean", members=members, columns=[list(range(classes))] * len(members), weights=weights or equal)
 
 
-def describe(backbone: Backbone, size: tuple[int, int] | None) -> BackboneSpec:
+def describe(backbone: Backbone, size: tuple[int, int] | None, frozen: bool = False) -> BackboneSpec:
     """Remembered in the cache, so that planning or rerunning an experiment need not import timm."""
     weights = backbone.weights
     if weights not in ("pretrained", "random"):
@@ -73,7 +73,8 @@ def describe(backbone: Backbone, size: tuple[int, int] | None) -> BackboneSpec:
                 f"backbones: {backbone.name}: {weights} does not exist. Give a file, pretrained or random."
             )
         weights = file_digest(Path(weights))
-    asked = backbone.model or backbone.name, weights, backbone.size or size, backbone.features
+    features = backbone.features or ("stages" if frozen else "pooled")
+    asked = backbone.model or backbone.name, weights, backbone.size or size, features
     path = cache_folder("backbones") / f"{key_of(asked, _timm_version(), code_version('dr_lab.models.backbones'))}.json"
     if not path.exists():
         from dr_lab.models.backbones import measure

@@ -14,7 +14,7 @@ from dr_lab.analysis.comparison import Comparison, Learner
 from dr_lab.analysis.metrics import CALIBRATION_BINS, Curve, risk_bins
 from dr_lab.analysis.scoring import Scores
 from dr_lab.config.experiment import BASELINE, HELD_OUT
-from dr_lab.reporting.prose import metric_name
+from dr_lab.reporting.words import metric_name
 
 # Okabe and Ito's colours.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"

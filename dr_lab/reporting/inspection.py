@@ -13,9 +13,9 @@ from dr_lab.data.decoding import decode
 from dr_lab.data.recipes import resized
 from dr_lab.data.splits import Splits
 from dr_lab.reporting.figures import histograms
+from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
 from dr_lab.reporting.html import write_page
 from dr_lab.reporting.sheets import Entry, Sheet
-from dr_lab.reporting.tables import audit_sentences, shortcut_sheet
 
 SAMPLES_A_CLASS = 4
 MOST_SHOWN = 24

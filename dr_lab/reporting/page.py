@@ -8,10 +8,13 @@ from dr_lab.analysis.comparison import Comparison, Learner
 from dr_lab.analysis.views import DECISIONS
 from dr_lab.config.experiment import BASELINE, MAIN
 from dr_lab.files import write_text
-from dr_lab.reporting import figures, prose
+from dr_lab.reporting import figures
+from dr_lab.reporting.answer import answer
+from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
 from dr_lab.reporting.html import write_page
+from dr_lab.reporting.methods import methods
 from dr_lab.reporting.sheets import Sheet
-from dr_lab.reporting.tables import Tables, audit_sentences, shortcut_sheet
+from dr_lab.reporting.tables import Tables
 from dr_lab.run_folder import RunFolder
 
 
@@ -32,16 +35,17 @@ def write_report(folder: RunFolder, comparison: Comparison) -> tuple[Sheet, list
     pictures = _figures(folder, comparison, by_backbone, about)
     _save_parts(folder, [s for own in sheets.values() for s in (own if isinstance(own, list) else [own])], pictures)
 
-    cells, answer = folder.table("cells.csv"), prose.answer(comparison)
+    cells, sentences = folder.table("cells.csv"), answer(comparison)
     notices = _notices(folder, unmet=int((~cells.met_conditions).sum()))
     write_page(
         folder.path / "report.html",
         "report.html",
         title=f"dr-lab: {experiment.name}",
         synthetic=bool(experiment.data.synthetic),
-        about=f"{record.audit['sets'][MAIN]['images']:,} images; {record.facts['split']}; {', '.join(by_backbone)}. {about}.",
+        about=f"{record.audit['sets'][MAIN]['images']:,} images; "
+        f"{record.facts['split']}; {', '.join(by_backbone)}. {about}.",
         notices=notices,
-        answer=answer,
+        answer=sentences,
         sheets=sheets,
         figures=pictures,
         classes=record.question.classes.names,
@@ -52,10 +56,10 @@ def write_report(folder: RunFolder, comparison: Comparison) -> tuple[Sheet, list
         },
         hardware="; ".join(cells.hardware.unique()),
         audit=audit_sentences(record.audit),
-        methods=prose.methods(folder, comparison),
+        methods=methods(folder, comparison),
         fingerprint=record.data_fingerprint,
     )
-    return sheets["tuned"], [*answer, *notices]
+    return sheets["tuned"], [*sentences, *notices]
 
 
 def _figures(

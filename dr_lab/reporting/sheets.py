@@ -32,7 +32,8 @@ class Sheet:
     rows: list[list[Entry]] = field(default_factory=list)
 
     def _lines(self) -> list[list[str]]:
-        return [[" ".join(str(cell).split()) for cell in row] for row in (self.header, *self.rows)]
+        rows = [self.header, *(list(map(str, row)) for row in self.rows)]
+        return [[" ".join(cell.split()) for cell in row] for row in rows]
 
     def markdown(self) -> str:
         def text(plain: str) -> str:

@@ -1,17 +1,17 @@
 """The report's tables."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from dr_lab.analysis.comparison import LEARNER, Comparison, Learner
 from dr_lab.analysis.metrics import CALIBRATION
 from dr_lab.config.experiment import BASELINE, HELD_OUT
-from dr_lab.reporting.prose import metric_name, number
 from dr_lab.reporting.results import training_scores
 from dr_lab.reporting.sheets import Entry, Sheet
+from dr_lab.reporting.words import metric_name, number
 from dr_lab.run_folder import RunFolder
 
 Column = Callable[[Learner], Entry]
@@ -80,14 +80,11 @@ class Tables:
         return entry
 
     def _against_baseline(self, on: str = HELD_OUT, decision: str = "tuned") -> dict[str, Column]:
-        def entry(learner: Learner, place: int) -> Entry:
+        def entry(place: int, learner: Learner) -> Entry:
             row = self._verdicts.get((learner, on, decision, self.metric))
             return _judged(row)[place] if row else Entry("baseline" * (place == 2 and learner.strategy == BASELINE))
 
-        return {
-            name: lambda x, place=place: entry(x, place)
-            for place, name in enumerate(("against none", "Holm p", "verdict"))
-        }  # type: ignore[misc]
+        return {name: partial(entry, place) for place, name in enumerate(("against none", "Holm p", "verdict"))}
 
     def _scores(self, on: str, decision: str) -> dict[str, Column]:
         first, *others = ((metric_name(metric), self._value(metric, on, decision)) for metric in self.headline)
@@ -187,37 +184,3 @@ class Tables:
         caption = "Every variant, held out, tuned: exploratory. To pick the top row here would be optimistic."
         is_sweep = len(self.held_out) > len(self.learners)
         return [self._sheet("variants", caption, columns, learners=list(self.held_out))] if is_sweep else []
-
-
-def shortcut_sheet(audit: dict[str, Any]) -> Sheet:
-    rows = [
-        [
-            Entry(row.cue),
-            Entry(f"{row.when} the recipe"),
-            *(Entry(number(v), order=v) for v in (row.kappa, row.positive_auc)),
-        ]
-        for row in pd.DataFrame(audit["shortcuts"], columns=["cue", "when", "kappa", "positive_auc"])
-        .astype({"kappa": float, "positive_auc": float})
-        .itertuples()
-    ]
-    caption = "The label predicted from one cue alone, without the anatomy. Chance is kappa 0 and AUC 0.5."
-    return Sheet("shortcuts", caption, ["cue", "measured", "kappa", "AUC of the positive set"], rows)
-
-
-def audit_sentences(audit: dict[str, Any]) -> list[str]:
-    sentences = []
-    for name, own in audit["sets"].items():
-        patients = "patient or lesion ids are known" if own["has_patients"] else "patient ids are not known"
-        left_out = "".join(f" Left out, {reason}: {count:,}." for reason, count in own["left_out"].items())
-        sentences.append(f"{name}: {own['images']:,} images in {own['groups']:,} groups; {patients}.{left_out}")
-    found = audit["duplicates"]
-    sentences.append(
-        f"Duplicates: {found['groups']:,} groups of {found['files']:,} files; {found['conflicts']:,} with conflicting labels and "
-        f"{found['across_sets']:,} across sets. Of identical images: {found['exact_groups']:,} groups of "
-        f"{found['exact_files']:,} files, {found['exact_conflicts']:,} with conflicting labels."
-    )
-    doubtful = ", ".join(f"{problem}: {count:,}" for problem, count in audit["doubtful"].items())
-    return [
-        *sentences,
-        f"Doubtful images, which are still used: {doubtful}." if doubtful else "No image is blank or badly cropped.",
-    ]

@@ -38,6 +38,8 @@ def whole_network(setting: Setting, job: Job, start: Path | None, workers: int) 
     encoder = Encoder(setting.spec, start)
     if blocks := setting.experiment.training.blocks:
         encoder.train_only_last(blocks)
+    if setting.experiment.training.compile:
+        encoder.compile()
     module, sampler = _module(setting, job, job.rows, encoder, len(job.first_draw.rows))
     data = DataModule(
         TrainingBatches(partial(_training_images, augmented_images(setting, job), job.train), job.rows.labels),
@@ -46,7 +48,7 @@ def whole_network(setting: Setting, job: Job, start: Path | None, workers: int) 
         sampler.batch_size // module.schedule.accumulate,
         workers,
     )
-    return Assembly(module, data, np.count_nonzero(job.first_draw.copies))
+    return Assembly(module, data, job.copies)
 
 
 def _training_images(
@@ -98,7 +100,7 @@ def head_alone(setting: Setting, job: Job, bank: FeatureBank) -> Assembly:
     else:
         module, sampler = _module(setting, job, job.rows, None, len(job.first_draw.rows))
         training = TrainingBatches(partial(_training_features, bank, slots, copy_view, job.train), job.rows.labels)
-        copies = np.count_nonzero(job.first_draw.copies)
+        copies = job.copies
     module.head.standardise_for(standard)
     validation = ValidationBatches(bank.of(job.validation).__getitem__, job.validation_labels)
     return Assembly(module, DataModule(training, validation, sampler, 4096), copies)
@@ -130,6 +132,6 @@ def _module(
         setting.spec.width, len(job.classes), experiment.head.hidden, experiment.head.dropout, job.strategy.output
     )
     if start := job.strategy.one(Start):
-        head.output.bias.data = torch.tensor(start.bias(context), dtype=torch.float32)  # type: ignore[union-attr]
+        head.output.bias.data = torch.tensor(start.bias(context), dtype=torch.float32)
     metrics = Metrics(job.classes, experiment.evaluation)
     return Classifier(encoder, head, job.strategy, context, schedule, metrics, job.seed), sampler

@@ -68,7 +68,7 @@ class Fitter:
         for flip in ("", *self.setting.experiment.inference.flips):
             bank.ensure(scored, flip)
         # One job for each way of drawing from each set of rows tells all that any job will need.
-        leaves = {key_of(x.train, x.rows.labels, x.strategy.one(Sampling)): x for job in jobs for x in job.leaves()}
+        leaves = {key_of(x.train, x.rows.labels, x.strategy.one(Sampling)): x for x in jobs}
         wanted: dict[str, tuple[Augmented, list[np.ndarray]]] = {}
         for leaf in leaves.values():
             for view, pairs in assembly.drawable_views(self.setting, leaf):

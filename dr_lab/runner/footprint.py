@@ -38,8 +38,8 @@ def footprint(plan: Plan) -> Footprint:
         if setting.pretraining or not setting.finetunes:
             run[setting.start_key] = spec.parameters * FLOAT_BYTES
         counts = {"networks": 0, "heads": 0, "copies": 0}
-        for job in (leaf for job in cell.jobs for leaf in job.leaves()):
-            copies = np.count_nonzero(job.first_draw.copies)
+        for job in cell.leaves:
+            copies = job.copies
             counts["copies"] += copies
             views = 1 + len(experiment.inference.flips)
             backbone = setting.network_key(job) if setting.finetunes else setting.start_key

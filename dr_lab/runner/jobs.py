@@ -71,6 +71,10 @@ class Job:
     def first_draw(self) -> Draw:
         return Sampler(partial(self.strategy.draw, self.rows), 1, 1, self.seed).one_pass()
 
+    @property
+    def copies(self) -> int:
+        return int(np.count_nonzero(self.first_draw.copies))
+
     def budgeted(self, schedule: Schedule, natural: bool, drawn: int) -> Schedule:
         """`drawn` is the length of one pass through the strategy's own draw."""
         steps = math.ceil(drawn / schedule.batch_size) if natural else max(round(schedule.steps * self.share), 1)

@@ -38,6 +38,11 @@ class Cell:
         return _jobs(self.study, self.contender, self.place.fold, self.place.seed)
 
     @property
+    def leaves(self) -> list[Job]:
+        """The jobs that each train one model."""
+        return [leaf for job in self.jobs for leaf in job.leaves()]
+
+    @property
     def scored(self) -> dict[str, np.ndarray]:
         return self.study.scored(self.place.fold, self.place.seed)
 

@@ -39,7 +39,7 @@ class Setting:
         """The setting of the pre-training job: the whole network, with none of the later stage's limits."""
         experiment, stage = self.experiment, self.experiment.pretrain
         assert stage
-        changes = {
+        changes: dict[str, object] = {
             "mode": "finetune",
             "blocks": None,
             "rounds": 1,

@@ -93,7 +93,10 @@ class Studies:
         self._splits: dict[str, Splits] = {}
 
     def dataset(self, experiment: Experiment) -> tuple[str, Dataset, dict[str, BackboneSpec]]:
-        specs = {backbone.name: describe(backbone, experiment.preprocess.size) for backbone in experiment.backbones}
+        frozen = experiment.training.mode == "frozen" and not experiment.pretrain
+        specs = {
+            backbone.name: describe(backbone, experiment.preprocess.size, frozen) for backbone in experiment.backbones
+        }
         size = next(iter(specs.values())).size
         sources = experiment.model_dump(mode="json", include={"data", "external", "pretrain", "monitor", "preprocess"})
         key = key_of(sources, size, sorted(experiment.training.keep_if))

@@ -35,8 +35,10 @@ for _library in ("pytorch_lightning", "lightning_fabric"):
 class KeepBest(Callback):
     """Remembers the best epoch's weights, stops when patience runs out, and saves what a resume needs."""
 
-    def __init__(self, module: Classifier, checkpoint: Path, on_epoch: OnEpoch) -> None:
-        self.module, self.checkpoint, self.on_epoch = module, checkpoint, on_epoch
+    def __init__(
+        self, module: Classifier, checkpoint: Path, on_epoch: OnEpoch, advance: Callable[[float], None]
+    ) -> None:
+        self.module, self.checkpoint, self.on_epoch, self.advance = module, checkpoint, on_epoch, advance
         self.state: dict[str, Any] = {"history": [], "rank": None, "epoch": 0, "weights": None, "seconds": 0.0}
         self._last_saved = self._last_timed = time.monotonic()
 
@@ -51,6 +53,7 @@ class KeepBest(Callback):
         epoch = len(state["history"])
         state["history"].append({"epoch": epoch + 1} | values)
         self.on_epoch(state["history"][-1])
+        self.advance(1)
 
         starts_at = max([schedule.settling, *(part.starts_at() for part in self.module.imbalance_strategy.parts)])
         first_eligible = min(math.ceil(starts_at * schedule.epochs), schedule.epochs - 1)
@@ -86,7 +89,7 @@ def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: 
     epochs = schedule.epochs * schedule.rounds
     with progress("Epochs", epochs * bool(module.encoder)) as advance, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-        keeper = KeepBest(module, checkpoint, lambda values: (on_epoch(values), advance(1)))  # type: ignore[arg-type]
+        keeper = KeepBest(module, checkpoint, on_epoch, advance)
         trainer = _trainer(hardware, epochs, schedule.accumulate, keeper, checkpoint.parent)
         trainer.fit(module, datamodule=data, ckpt_path=team.agree(_resumable(checkpoint)), weights_only=True)
     state = keeper.state

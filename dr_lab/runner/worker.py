@@ -38,7 +38,7 @@ def check_ready(cells: list[Cell]) -> None:
         setting, training = cell.setting, cell.study.experiment.training
         if setting.spec.weights != "random":
             published_weights(setting)
-        for job in (leaf for job in cell.jobs for leaf in job.leaves()):
+        for job in cell.leaves:
             Augmenter([*(setting.experiment.augmentation or []), *job.strategy.copy_augmentation], setting.spec.size)
             pieces = training.devices * training.nodes * training.accumulate
             if min(setting.schedule(job, setting.finetunes).batch_size, 2 * len(job.validation)) < 2 * pieces:
@@ -77,7 +77,7 @@ def _fitter(plan: Plan, cell: Cell) -> Fitter:
 
 def _share(fitter: Fitter, cells: list[Cell]) -> None:
     scored = np.concatenate(list(cells[0].scored.values()))
-    fitter.share_features([job for cell in cells for job in cell.jobs], scored)
+    fitter.share_features([job for cell in cells for job in cell.leaves], scored)
 
 
 def _attempt(plan: Plan, cell: Cell, fitter: Fitter, tracker: Tracker, blocking: bool) -> bool:

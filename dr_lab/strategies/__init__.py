@@ -24,4 +24,25 @@ from dr_lab.strategies.parts import (
 )
 from dr_lab.strategies.strategy import Strategy
 
-__all__ = ['Context', 'Correction', 'Cost', 'Draw', 'Ensemble', 'Loss', 'Member', 'Mixing', 'PARTS', 'Part', 'Refit', 'Resampling', 'Retraining', 'Rows', 'Sampling', 'Start', 'Strategy', 'cross_entropy', 'register', 'weighted']
+__all__ = [
+    "PARTS",
+    "Context",
+    "Correction",
+    "Cost",
+    "Draw",
+    "Ensemble",
+    "Loss",
+    "Member",
+    "Mixing",
+    "Part",
+    "Refit",
+    "Resampling",
+    "Retraining",
+    "Rows",
+    "Sampling",
+    "Start",
+    "Strategy",
+    "cross_entropy",
+    "register",
+    "weighted",
+]

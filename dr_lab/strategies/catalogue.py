@@ -51,9 +51,9 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
         contenders.append(Contender(name, tuple(itertools.islice(itertools.cycle(grid), trials)), name in optional))
 
     # With a frozen backbone, `none` is that control already.
-    if experiment.training.mode == "finetune" and RetrainHead.name not in recipes:
-        if any(contender.trials[0].one(Retraining) for contender in contenders):
-            contenders.append(Contender(RetrainHead.name, (Strategy((RetrainHead(),)),) * trials))
+    retrains = any(contender.trials[0].one(Retraining) for contender in contenders)
+    if retrains and experiment.training.mode == "finetune" and RetrainHead.name not in recipes:
+        contenders.append(Contender(RetrainHead.name, (Strategy((RetrainHead(),)),) * trials))
     return contenders
 
 

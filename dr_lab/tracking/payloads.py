@@ -35,7 +35,7 @@ def held_out(labels: np.ndarray, probabilities: np.ndarray, rule: np.ndarray, me
     cells = [
         [true, said, int(counts[i, j])] for i, true in enumerate(classes.names) for j, said in enumerate(classes.names)
     ]
-    columns = ["Actual", "Predicted", "nPredictions"]
+    columns: list[Any] = ["Actual", "Predicted", "nPredictions"]
     logged["confusion_matrix"] = wandb.plot_table(
         "wandb/confusion_matrix/v1", wandb.Table(columns, cells), {c: c for c in columns}, {"title": "Held out, tuned"}
     )

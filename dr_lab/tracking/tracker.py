@@ -34,6 +34,7 @@ PRIVATE = {
     "x_save_requirements": False,
     "host": "dr-lab",
     "program": "dr-lab",
+    "allow_offline_artifacts": False,  # they would name a staging file in the home folder
     "silent": True,
 }
 Action = Callable[[Any], None]
@@ -125,6 +126,7 @@ class Tracker:
             run.actions.put(finished)
 
     def _serve(self, run: Run, options: dict[str, Any]) -> None:
+        live = None
         try:
             live = self._start(options)
             live.define_metric("*", step_metric="epoch")  # an offline resume restarts W&B's own step
@@ -132,14 +134,14 @@ class Tracker:
                 action(live)
             live.finish(exit_code=0 if action else 1)
         except Exception as error:  # the run folder is the record; nothing from W&B may stop the work
-            self._fall_back(error)
+            self._fall_back(error, "offline" if live else "disabled")
 
     def _start(self, options: dict[str, Any]) -> Any:
         import wandb
 
         def start() -> Any:
             limits = {"init_timeout": SECONDS_OF_PATIENCE, "finish_timeout": 3 * SECONDS_OF_PATIENCE}
-            settings = wandb.Settings(**PRIVATE, **limits, finish_timeout_raises=True)  # type: ignore[arg-type]
+            settings = wandb.Settings(**PRIVATE, **limits, finish_timeout_raises=True)
             place: Any = {"mode": self.mode, "resume": "allow" if self.mode == "online" else None}
             return wandb.init(dir=self.folder.path, reinit="create_new", settings=settings, **place, **options)
 
@@ -147,12 +149,11 @@ class Tracker:
             try:
                 return start()
             except wandb.Error as error:
-                self._fall_back(error)
+                self._fall_back(error, "offline")
+                options["id"] += "-offline"  # the failed start keeps its id
                 return start()
 
-    def _fall_back(self, error: Exception) -> None:
-        if self.mode != "disabled":
-            self.mode = "offline" if self.mode == "online" else "disabled"
-            say(
-                f"W&B failed ({str(error).splitlines()[0] if str(error) else error!r}). Its logging is now {self.mode}."
-            )
+    def _fall_back(self, error: Exception, mode: str) -> None:
+        if self.mode not in (mode, "disabled"):
+            self.mode = mode
+            say(f"W&B failed ({(str(error) or repr(error)).splitlines()[0]}). Its logging is now {mode}.")

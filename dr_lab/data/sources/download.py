@@ -21,12 +21,12 @@ def fetch(download: Download) -> Path:
     checksum = hashlib.md5(usedforsecurity=False)
     with atomic(path) as partial, partial.open("wb") as file:
         try:
-            with urllib.request.urlopen(download.url, timeout=60) as response:
-                with progress("Downloading (kB)", int(response.headers.get("Content-Length", 0)) // 1000) as advance:
-                    while chunk := response.read(1 << 18):
-                        file.write(chunk)
-                        checksum.update(chunk)
-                        advance(len(chunk) / 1000)
+            response = urllib.request.urlopen(download.url, timeout=60)
+            with response, progress("Downloading (kB)", (response.length or 0) // 1000) as advance:
+                while chunk := response.read(1 << 18):
+                    file.write(chunk)
+                    checksum.update(chunk)
+                    advance(len(chunk) / 1000)
         except (OSError, http.client.HTTPException) as error:
             raise DrLabError(f"{download.url} could not be downloaded ({error}). {mend}") from None
         if checksum.hexdigest() != download.md5:

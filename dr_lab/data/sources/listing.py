@@ -47,10 +47,10 @@ def list_rows(data: Data, root: Path) -> Listing:
     for layout in wanted:
         if tables := _tables_of(layout, data, nearby):
             return Listing(layout, pd.concat([_table_rows(layout, data, *found, root, nearby) for found in tables]))
-    if not data.layout or data.layout.endswith("mnist"):
-        if archive := _only(root, [path for path in nearby if path.suffix == ".npz"], "data.root"):
-            layout = layouts.RETINAMNIST if archive.name.startswith("retinamnist") else layouts.MEDMNIST
-            return Listing(wanted[0] if data.layout else layout, _folder_rows(unpack_medmnist(archive), data))
+    archives = [path for path in nearby if path.suffix == ".npz" and root in (path, path.parent)]
+    if (not data.layout or data.layout.endswith("mnist")) and (archive := _only(root, archives, "data.root")):
+        layout = layouts.RETINAMNIST if archive.name.startswith("retinamnist") else layouts.MEDMNIST
+        return Listing(wanted[0] if data.layout else layout, _folder_rows(unpack_medmnist(archive), data))
     if layouts.TABLE in wanted:
         own = [path for path in nearby if path.parent == root and path.suffix.lower() in TABLE_SUFFIXES]
         if table := _only(root, [path for path in own if path.suffix.lower() != ".txt"], "data.labels"):
@@ -139,7 +139,7 @@ def _table_rows(
     rows["part"] = table.column(data.split) if data.split else source.part or ""
     rows["folder"] = str(data.images or next(iter(_named(nearby, source.images, Path.is_dir)), root))
     if layout.group_table and not (data.group or data.group_pattern):
-        groups = {}
+        groups: dict[str, str] = {}
         for path in _named(nearby, layout.group_table, Path.is_file):
             other = read_table(path, {normal_column(image)}.issubset)
             if other.has(str(layout.group)):

@@ -142,10 +142,7 @@ def _csv_rows(path: Path, text: str, separator: str) -> Iterator[list[str]]:
 
 def _sheets(path: Path) -> dict[str, Grid]:
     with python_calamine.CalamineWorkbook.from_path(path) as book:
-        return {
-            name: [list(map(_cell, row)) for row in _sheet_rows(book, name)]
-            for name in book.sheet_names
-        }
+        return {name: [list(map(_cell, row)) for row in _sheet_rows(book, name)] for name in book.sheet_names}
 
 
 def _sheet_rows(book: python_calamine.CalamineWorkbook, name: str) -> list:

@@ -1,0 +1,43 @@
+"""The audit's findings, as both pages and the terminal show them."""
+
+from typing import Any
+
+import pandas as pd
+
+from dr_lab.reporting.sheets import Entry, Sheet
+from dr_lab.reporting.words import number
+
+
+def shortcut_sheet(audit: dict[str, Any]) -> Sheet:
+    rows = [
+        [
+            Entry(row.cue),
+            Entry(f"{row.when} the recipe"),
+            *(Entry(number(v), order=v) for v in (row.kappa, row.positive_auc)),
+        ]
+        for row in pd.DataFrame(audit["shortcuts"], columns=["cue", "when", "kappa", "positive_auc"])
+        .astype({"kappa": float, "positive_auc": float})
+        .itertuples()
+    ]
+    caption = "The label predicted from one cue alone, without the anatomy. Chance is kappa 0 and AUC 0.5."
+    return Sheet("shortcuts", caption, ["cue", "measured", "kappa", "AUC of the positive set"], rows)
+
+
+def audit_sentences(audit: dict[str, Any]) -> list[str]:
+    sentences = []
+    for name, own in audit["sets"].items():
+        patients = "patient or lesion ids are known" if own["has_patients"] else "patient ids are not known"
+        left_out = "".join(f" Left out, {reason}: {count:,}." for reason, count in own["left_out"].items())
+        sentences.append(f"{name}: {own['images']:,} images in {own['groups']:,} groups; {patients}.{left_out}")
+    found = audit["duplicates"]
+    sentences.append(
+        f"Duplicates: {found['groups']:,} groups of {found['files']:,} files; "
+        f"{found['conflicts']:,} with conflicting labels and "
+        f"{found['across_sets']:,} across sets. Of identical images: {found['exact_groups']:,} groups of "
+        f"{found['exact_files']:,} files, {found['exact_conflicts']:,} with conflicting labels."
+    )
+    doubtful = ", ".join(f"{problem}: {count:,}" for problem, count in audit["doubtful"].items())
+    return [
+        *sentences,
+        f"Doubtful images, which are still used: {doubtful}." if doubtful else "No image is blank or badly cropped.",
+    ]
