@@ -166,5 +166,6 @@ def _end_with_launcher() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with exit_on_error():
         app(prog_name="dr-lab")

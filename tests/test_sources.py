@@ -59,6 +59,7 @@ def touch(root, *names):
         CLEAN.replace(",", " , ").encode(),
         CLEAN.replace("\n", ",,\n\n").encode(),
         CLEAN.replace(",0,", ",0.0,").replace("image,grade", "IMAGE,Grade").encode(),
+        CLEAN.replace(",2,", ",2.000E+00,").encode(),
         ("Grade of each image in 2024\n\n" + CLEAN).encode(),
         ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
     ],

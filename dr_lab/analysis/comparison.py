@@ -190,7 +190,12 @@ def _summary(scores: dict[str, dict[Learner, Scores]]) -> pd.DataFrame:
                 parts.append(
                     learner._asdict()
                     | _about(name, own)
-                    | {"decision": decision, "metric": own.names, "value": estimate.value, "support": estimate.support}
+                    | {
+                        "decision": decision,
+                        "metric": own.names,
+                        "value": estimate.value,
+                        "support": estimate.support.round(2),
+                    }
                     | {"low": np.where(loss, low.clip(0), low), "high": np.where(agreement, high.clip(max=1), high)}
                 )
     return _table(parts, [*LEARNER, "set", "decision", "metric", "value", "low", "high", "support"])

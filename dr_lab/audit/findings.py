@@ -77,4 +77,4 @@ def _shortcuts(dataset: Dataset) -> list[dict]:
     if not path.exists():
         facts = dataset.cache.facts(rows.key.tolist(), ["size", "outline", "border"])
         write_json(path, find_shortcuts(facts, rows.target.to_numpy(), rows.group.to_numpy(), dataset.classes))
-    return json.loads(path.read_text())
+    return json.loads(path.read_bytes())

@@ -81,7 +81,7 @@ def status(run_dir: str | Path) -> pd.DataFrame:
         raise DrLabError(f"Nothing has been launched in {folder.path}. Give the run folder, such as runs/demo.")
     jobs = submitted_jobs(folder)
     queue = queued_jobs() if jobs else {}
-    launched = json.loads(folder.work("plan.json").read_text())
+    launched = json.loads(folder.work("plan.json").read_bytes())
     cells = pd.DataFrame([cell | _state(folder, cell["key"], jobs.get(cell["key"]), queue) for cell in launched])
     states = ["done", "running", "waiting", "failed"]
     names = ["variant"] * (cells.variant.nunique() > 1) + ["backbone", "strategy"]

@@ -28,7 +28,7 @@ KEPT_OF_EARLIER_RUNS = ("config.yaml", "run.json", "summary.csv", "verdicts.csv"
 
 def run(experiment: Source, *overrides: str) -> Results:
     """Runs an experiment's cells that are not done yet, and reports on all of them."""
-    return _run_locally(load_experiment(experiment, overrides), cells_at_once=0)
+    return _run_locally(load_experiment(experiment, overrides), side_by_side=False)
 
 
 def sweep(
@@ -61,7 +61,7 @@ def sweep(
             "--dry-run shows what would go to Slurm, so it needs --cluster. `dr-lab plan` shows the cells."
         )
     else:
-        return _run_locally(settings, jobs)
+        return _run_locally(settings, side_by_side=True, jobs=jobs)
     return None
 
 
@@ -79,7 +79,7 @@ def run_variant(number: int) -> None:
     keys = {cell.key for cell in cells}
     if pending := [cell for cell in plan.pending() if cell.key in keys]:
         plan.folder.forget_failures(keys)
-        local.run_here(plan, pending, 0)
+        local.run_here(plan, pending, side_by_side=False)
     raise_if_failed(plan, cells)
     log_objective(plan, cells, agent)
     if not plan.pending():
@@ -93,11 +93,11 @@ def report(run_dir: str | Path) -> Results:
     return Results(folder)
 
 
-def _run_locally(settings: Experiment, cells_at_once: int | None) -> Results:
+def _run_locally(settings: Experiment, side_by_side: bool, jobs: int | None = None) -> Results:
     local.check_world(settings.training)
     plan, pending = _prepared(settings)
     if pending:
-        local.run_here(plan, pending, cells_at_once)
+        local.run_here(plan, pending, side_by_side, jobs)
     return finish(plan) if team.launched_rank() == 0 else Results(plan.folder)
 
 
@@ -131,7 +131,7 @@ def finish(plan: Plan) -> Results:
     key = key_of([cell.key for cell in plan.cells], len(missing), config, rows, package_version(), _blended_runs(plan))
     stamp = folder.work("reported.json")
     with team.alone(folder.work("locks", "report")):
-        last = json.loads(stamp.read_text()) if stamp.exists() else {}
+        last = json.loads(stamp.read_bytes()) if stamp.exists() else {}
         outputs = ("predictions.csv", "models.json", *KEPT_OF_EARLIER_RUNS)
         if last.get("key") == key and all((folder.path / name).exists() for name in outputs):
             _show(folder, last)

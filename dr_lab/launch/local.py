@@ -13,6 +13,10 @@ from dr_lab.data.cache import usable_cores
 from dr_lab.errors import DrLabError
 from dr_lab.launch.ticket import Ticket
 from dr_lab.runner.plan import Cell, Plan
+from dr_lab.strategies import PARTS
+
+HEADS_WORTH_A_PROCESS = 40  # which takes as long to start as fifteen do to train
+MOST_HEAD_WORKERS = 8
 
 
 def check_world(training: Training) -> None:
@@ -24,24 +28,35 @@ def check_world(training: Training) -> None:
         )
 
 
-def run_here(plan: Plan, cells: list[Cell], cells_at_once: int | None) -> None:
-    """`cells_at_once` is for each GPU, or for a machine without one. None picks what suits; 0 stays in this process."""
+def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None = None) -> None:
+    """`jobs` is the number of cells at once on each GPU, or on a machine without one."""
     from dr_lab.models.hardware import Hardware
     from dr_lab.runner.worker import work
 
     training = plan.experiment.training
-    hardware = Hardware.for_training(training)
+    on_gpu = Hardware.for_training(training).on_gpu
     if training.devices > 1 and team.launched_size() == 1:
         _spawn(plan, cells, _ranks(training.devices), in_step=True)
         return
-    gpus = _visible_gpus() if hardware.on_gpu else [None]
-    usual = 2 if hardware.on_gpu else usable_cores() if training.mode == "frozen" else max(usable_cores() // 4, 1)
-    places = [{"CUDA_VISIBLE_DEVICES": gpu} if gpu else {} for gpu in gpus] * (cells_at_once or usual)
-    if cells_at_once == 0 or team.launched_size() > 1 or min(len(places), len(cells)) == 1:
+    places: list[dict[str, str]] = []
+    if not jobs and not any(cell.setting.finetunes for cell in cells):
+        # A head keeps one core busy, and no GPU.
+        places = [{}] * min(usable_cores(), len(cells) // HEADS_WORTH_A_PROCESS, MOST_HEAD_WORKERS)
+    elif side_by_side and on_gpu:
+        places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in _visible_gpus()] * (jobs or 2)
+    elif side_by_side:
+        places = [{}] * (jobs or usable_cores() // 4)
+    if min(len(places), len(cells)) < 2 or team.launched_size() > 1 or not _workers_know_the_parts(plan):
         work(plan, cells)
         return
     work(plan, cells, shared_only=True)
     _spawn(plan, cells, places[: len(cells)], in_step=False)
+
+
+def _workers_know_the_parts(plan: Plan) -> bool:
+    """Not those that a script or notebook registered itself."""
+    modules = {part.__module__ for part in PARTS.values()} - set(plan.experiment.plugins)
+    return all(module.startswith("dr_lab") for module in modules)
 
 
 def _visible_gpus() -> list[str]:

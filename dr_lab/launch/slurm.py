@@ -77,7 +77,7 @@ def queued_jobs() -> dict[str, str]:
 def submitted_jobs(folder: RunFolder) -> dict[str, str]:
     """The latest job of each cell, and of the report."""
     path = folder.work("slurm", "jobs.json")
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 class Slurm:

@@ -1,9 +1,11 @@
 """Which device and precision a run uses."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -73,6 +75,16 @@ def _check_usable(device: torch.device) -> None:
             f"There is a GPU, but this build of PyTorch cannot use it ({str(error).splitlines()[0]}). "
             "Install a build for this GPU and driver, or set training.accelerator=cpu."
         ) from None
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @functools.cache

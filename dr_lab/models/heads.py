@@ -96,7 +96,7 @@ class Head(nn.Module):
         self.centre.data, self.scale.data = map(torch.from_numpy, standardisation(features))
 
     def forward(self, features: Tensor) -> Tensor:
-        features = (features - self.centre) * self.scale
+        features = torch.addcmul(-self.centre * self.scale, features, self.scale)
         for layer in self.hidden:
             features = layer(self.dropout(features)).relu()
         return self.output(self.dropout(features)) + self.offset

@@ -14,7 +14,7 @@ from dr_lab.files import atomic, cache_folder, write_text
 from dr_lab.keys import key_of
 from dr_lab.models.backbones import fetch_weights, save_weights
 from dr_lab.models.features import Augmented, Banks, FeatureBank
-from dr_lab.models.hardware import CPU, Hardware
+from dr_lab.models.hardware import CPU, Hardware, one_thread
 from dr_lab.models.heads import Head, standardisation
 from dr_lab.models.inference import probabilities
 from dr_lab.models.spec import Joined, Model, Network
@@ -134,8 +134,9 @@ class Fitter:
             done = Fit(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
         else:
             parts = assembly.head_alone(self.setting, job, bank)
-            # A head's steps are too small to gain from a GPU.
-            head, done = parts.module.head, self._train(parts, CPU, checkpoint, on_epoch)
+            # A head's steps are too small to gain from a GPU or from threads.
+            with one_thread():
+                head, done = parts.module.head, self._train(parts, CPU, checkpoint, on_epoch)
         if team.leads():
             head.save(self.folder.weights(key))
         return done

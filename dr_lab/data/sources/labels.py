@@ -13,7 +13,7 @@ from dr_lab.data.sources.layouts import Layout
 from dr_lab.data.sources.tables import normal, normal_column
 from dr_lab.errors import DrLabError, Faults, suggestion
 
-_WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0{1,2})?")
+_WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0{1,2}|[.,]?0*e\+?0+)?")
 _NO_ANSWER = ("?", "-", "na", "n/a", "#n/a", "nan", "null")
 
 

@@ -56,7 +56,7 @@ def read_labels(data: Data, faults: Faults, fewest_classes: int = 2) -> Manifest
     listing = list_rows(data, root)
     rows = listing.rows.reset_index(drop=True)
     if not 0 < len(rows) <= MAX_IMAGES:
-        raise DrLabError(f"{root} lists {len(rows):,} images, and dr-lab takes 1 to {MAX_IMAGES:,}.")
+        raise DrLabError(f"{data.labels or root} lists {len(rows):,} images, and dr-lab takes 1 to {MAX_IMAGES:,}.")
     rows["part"] = [ROLES.get(normal(part), normal(part)) for part in rows.part]
     if data.part:
         rows = rows[rows.part == data.part]
