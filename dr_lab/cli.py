@@ -104,12 +104,13 @@ def predict(
     fold: Annotated[int | None, Option(help="One fold's model, instead of the ensemble.")] = None,
     seed: Annotated[int | None, Option(help="By default, the run's first.")] = None,
     submission: Annotated[bool, Option("--submission", help="Write only id and class, as Kaggle wants.")] = False,
+    cpu: Annotated[bool, Option("--cpu", help="Leave the GPU alone.")] = False,
 ) -> None:
     """Predict new images with a finished run. For research; not a medical device."""
     from dr_lab.commands.predict import predict
 
     table = predict(
-        run_dir, images, out, strategy=strategy, backbone=backbone, fold=fold, seed=seed, submission=submission
+        run_dir, images, out, strategy=strategy, backbone=backbone, fold=fold, seed=seed, submission=submission, cpu=cpu
     )
     if failed := [f"{row.image}: {row.error}" for row in table.itertuples() if row.error]:
         raise ListedError({"Images that were not scored": failed})

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -20,6 +21,12 @@ from dr_lab.models.spec import BackboneSpec, Model
 
 FORMAT = 1
 PREDICTION_TABLES = ("predictions.csv", "validation_predictions.parquet", "training_predictions.parquet")
+RESULT_FILES = (
+    *PREDICTION_TABLES,
+    *("summary.csv", "verdicts.csv", "backbones.csv", "cells.csv", "history.csv"),
+    *("config.yaml", "run.json", "models.json", "report.html"),
+)
+_SIGNS_OF_A_RUN = ("run.json", "audit/left_out.csv", "work/locks", "work/failures", "work/slurm")
 
 
 class Place(BaseModel):
@@ -73,7 +80,7 @@ class SavedModel(Place):
 
 def chosen_folds(folds: list[SavedModel], how: str | None) -> list[int]:
     """The places of the models that speak for a learner: all of them, or the one with the median held-out AUC."""
-    ranked = sorted(range(len(folds)), key=lambda place: folds[place].held_out_auc or 0)
+    ranked = sorted(range(len(folds)), key=lambda place: np.nan_to_num(folds[place].held_out_auc or 0))
     return [ranked[(len(ranked) - 1) // 2]] if how == "median" else sorted(ranked)
 
 
@@ -92,6 +99,12 @@ class RunRecord(BaseModel):
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    def check_is_ours(self) -> None:
+        """A run writes names such as config.yaml and figures/, which a folder of the user's may have too."""
+        is_run = any((self.path / sign).exists() for sign in _SIGNS_OF_A_RUN)
+        if self.path.is_file() or (any(self.path.glob("[!.]*")) and not is_run):
+            raise DrLabError(f"output: {self.path} holds other files. Name a new or empty folder.")
 
     def weights(self, key: str) -> Path:
         return self.path / "weights" / f"{key}.safetensors"

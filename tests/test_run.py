@@ -98,6 +98,7 @@ def test_features_are_computed_once(tmp_path, monkeypatch):
     monkeypatch.setattr(Encoder, "forward", lambda self, x: seen.extend(x.unique(dim=0)) or forward(self, x))
     settings = experiment(write_dataset(tmp_path / "data", (30, 20), seed=3), tmp_path / "run")
     dr_lab.run(settings, "evaluation.seeds=[0, 1]", "strategies=[smote_geometric, smote]")
+    seen = [image for image in seen if not image.is_floating_point()]  # not the probe that folds BatchNorm
     assert 50 * 2 < len(seen) == len({image.numpy().tobytes() for image in seen})
 
 
@@ -277,3 +278,29 @@ def test_the_cache_is_pruned_without_touching_other_files(tiny, tmp_path, monkey
     cache(prune_days=0)
     assert not any((tmp_path / "features").iterdir()) and list(own.parent.iterdir()) == [own]
     assert dr_lab.run(tiny, f"output={tmp_path / 'again'}").predictions.equals(first)
+
+
+def test_corrected_external_labels_and_damaged_tables_are_noticed(tiny, tmp_path):
+    other = write_dataset(tmp_path / "other", (10, 10, 10), seed=1)
+
+    def external_kappa():
+        summary = dr_lab.run(tiny, f"external.x.root={other}").summary
+        return summary.query("set == 'x' and metric == 'kappa' and decision == 'tuned'").value.mean()
+
+    assert external_kappa() > 0.3
+    table = pd.read_csv(other / "labels.csv")
+    table.assign(grade=2 - table.grade).to_csv(other / "labels.csv", index=False)
+    assert (reversed_kappa := external_kappa()) < -0.3
+    (tmp_path / "run/summary.csv").write_text("spoilt")
+    assert external_kappa() == reversed_kappa
+
+
+def test_a_folder_of_the_users_is_not_written_into(tiny, graded):
+    with pytest.raises(DrLabError, match="holds other files"):
+        dr_lab.run(tiny, f"output={graded}")
+
+
+@pytest.mark.parametrize("parts", ["[undersample_ensemble, svm]", "[undersample, smote]"])
+def test_a_part_that_would_do_nothing_is_refused(tiny, parts):
+    with pytest.raises(DrLabError, match=r"nothing to train|both choose the rows"):
+        plan_of(tiny, f"strategies=[{{both: {{parts: {parts}}}}}]")

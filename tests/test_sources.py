@@ -221,3 +221,10 @@ def test_published_patients(shared):
     assert (covidx.patient.str.contains(" ") & (covidx.target == 1)).sum() == 943
     assert read(shared / "eyepacs2015").rows.patient.nunique() == 240
     assert read(shared / "ham10000").rows.patient.nunique() == 3787
+
+
+def test_a_known_layout_keeps_an_added_patient_column_and_asks_the_order_of_merged_grades(tmp_path):
+    (tmp_path / "train.csv").write_text("id_code,diagnosis,patient_id\na,0,p\nb,1,p\n")
+    assert rows_of(read(tmp_path, files=False)) == {"a": ("0", "p"), "b": ("1", "p")}
+    with pytest.raises(DrLabError, match="need their order"):
+        read(tmp_path, files=False, map={0: "no_dr", 1: "dr"})

@@ -122,3 +122,13 @@ def test_real_duplicates(shared, tmp_path):
     assert 123 < found["groups"] < 145
     with pytest.raises(DrLabError, match=r"test/IDRiD_064 \(test\), train/IDRiD_118 \(train\)"):
         plan_of(experiment(shared / "idrid", tmp_path), "evaluation.split=official")
+
+
+def test_an_external_part_of_the_same_table_loses_the_training_patients(tmp_path):
+    root = write_dataset(tmp_path / "data", (24, 24))
+    rows = pd.read_csv(root / "labels.csv")
+    rows.assign(part=np.where(rows.index % 8 < 5, "train", "test")).to_csv(root / "labels.csv", index=False)
+    own = f"external.x={{root: {root}, split: part, part: test}}"
+    plan = plan_of(experiment(root, tmp_path / "run"), "data={split: part, part: train}", own)
+    patients = plan.first.dataset.rows.groupby("set").patient.agg(set)
+    assert len(patients["x"]) == 6 and not patients["x"] & patients["data"]

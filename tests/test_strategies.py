@@ -221,3 +221,13 @@ def test_copies_for_full_balance_on_eyepacs(name, copies):
     job = Job(strategy(name), rows.groups, rows, rows.groups[:0], rows.labels[:0], 0, len(rows.labels))
     assert sum(leaf.copies for leaf in job.leaves()) == copies
     assert sum(leaf.share for leaf in job.leaves()) == pytest.approx(1)
+
+
+def test_every_piece_of_a_balanced_batch_is_balanced():
+    labels = rows_with([30, 6]).labels
+    assert {labels[order.rows].mean() for order in sampler("balanced_batches", [30, 6], accumulate=2)} == {0.5}
+
+
+def test_heavy_mixup_raises_the_rare_classes_recall(monkeypatch):
+    monkeypatch.setattr(PARTS["balanced_mixup"], "raises_recall", True)
+    check_strategy({"balanced_mixup": {"alpha": 3}})

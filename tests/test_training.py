@@ -1,6 +1,7 @@
 """Training, and the library behaviour that could silently corrupt it."""
 
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -234,6 +235,9 @@ def test_an_unusable_gpu_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(DrLabError, match="0 can be seen"):
         Hardware.for_training(Training(accelerator="gpu"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(DrLabError, match="0 can be seen"):
+        Hardware.for_training(Training())
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", no_kernels)
     with pytest.raises(DrLabError, match="cannot use it"):
@@ -266,3 +270,25 @@ def test_folding_batch_norm_keeps_the_stage_features(name):
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
     assert torch.allclose(folded(images), encoder(images), atol=1e-4)
     assert encoder.spec.width > encoder.network.num_features
+
+
+def test_transforms_decide_independently():
+    flips, image = Augmenter(["HorizontalFlip", "VerticalFlip"], (2, 2)), np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    assert np.unique([flips(image, seed)[0, 0, 0] for seed in range(400)], return_counts=True)[1] == pytest.approx(
+        [100] * 4, abs=30
+    )
+
+
+def test_a_retrained_head_with_hidden_layers_learns(tiny):
+    summary = dr_lab.run(tiny, *FINETUNE, "head.hidden=[32, 16]", "strategies=retrain_head").summary
+    assert summary.query("strategy == 'retrain_head' and metric == 'log_loss'").value.max() < 0.9
+
+
+def test_ctrl_c_works_again_after_an_interrupted_fit(tiny, tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        training.train(*dr_lab.lightning(tiny), CPU, tmp_path / "last.ckpt", interrupt)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -61,6 +61,7 @@ def inspect(experiment: Source, *overrides: str) -> dict[str, Any]:
     from dr_lab.reporting.inspection import fold_sheet, write_inspection
 
     settings = load_experiment(experiment, overrides)
+    RunFolder(settings.output).check_is_ours()
     study = Studies().of(next(iter(variants_of(settings).values())))
     dataset, path = study.dataset, settings.output / "inspect.html"
     say(dataset.describe())

@@ -19,7 +19,7 @@ from dr_lab.data.sources.new_images import list_new_images
 from dr_lab.errors import DrLabError, suggestion
 from dr_lab.keys import key_of
 from dr_lab.models.spec import Network, networks_in
-from dr_lab.run_folder import RunFolder, SavedModel, chosen_folds
+from dr_lab.run_folder import RESULT_FILES, RunFolder, SavedModel, chosen_folds
 
 
 def predict(
@@ -32,20 +32,22 @@ def predict(
     fold: int | None = None,
     seed: int | None = None,
     submission: bool = False,
+    cpu: bool = False,
 ) -> pd.DataFrame:
     """Takes files, folders or a table of ids. An image that cannot be read gets its reason in `error`."""
     folder = RunFolder(Path(run_dir))
     classes, models = folder.record.question.classes, _choose(folder, strategy, backbone, fold, seed)
     inputs = [Path(path) for path in ([images] if isinstance(images, str | Path) else images)]
-    if out and (Path(out).is_dir() or Path(out).resolve() in [path.resolve() for path in inputs]):
-        raise DrLabError(f"--out {out} is a folder or one of the inputs. Name a new file.")
+    taken = [*inputs, *(folder.path / name for name in RESULT_FILES)]
+    if out and (Path(out).is_dir() or Path(out).resolve() in map(Path.resolve, taken)):
+        raise DrLabError(f"--out {out} is a folder, an input or one of the run's own files. Name a new file.")
     table, id_column = list_new_images(inputs, folder.experiment.data.image)
     first, folds = models[0], ", ".join(str(model.fold) for model in models)
     say(f"{first.backbone}, {first.strategy}, seed {first.seed}, fold(s) {folds}")
     say(f"Positive: {', '.join(classes.positive)}")
     if folder.experiment.data.synthetic:
         say("These models were trained on synthetic images.")
-    each = _probabilities(folder, models, table)
+    each = _probabilities(folder, models, table, cpu)
     scored = table.index[table.error == ""]
     mean = np.mean(each, 0)
     calibrated = np.mean(
@@ -83,7 +85,7 @@ def _choose(
     return [folds[place] for place in chosen_folds(folds, folder.experiment.inference.folds)]
 
 
-def _probabilities(folder: RunFolder, models: list[SavedModel], table: pd.DataFrame) -> list[np.ndarray]:
+def _probabilities(folder: RunFolder, models: list[SavedModel], table: pd.DataFrame, cpu: bool) -> list[np.ndarray]:
     """Of the readable images, for each model. Fills in the others' `error`."""
     from dr_lab.models.features import Banks
     from dr_lab.models.hardware import Hardware
@@ -105,7 +107,9 @@ def _probabilities(folder: RunFolder, models: list[SavedModel], table: pd.DataFr
     if not keys:
         return [np.empty((0, len(folder.record.question.classes)))] * len(models)
     images: dict[str, Images] = {name: cache.images(keys) for name, cache in caches.items()}
-    banks = Banks(folder.weights, Hardware.for_training(Training(precision=folder.experiment.training.precision)))
+    trained = folder.experiment.training
+    where = Training(accelerator="cpu" if cpu or trained.accelerator == "cpu" else "auto", precision=trained.precision)
+    banks = Banks(folder.weights, Hardware.for_training(where))
     rows = np.arange(len(keys))
     return [
         probabilities(model.model, rows, lambda n: banks.of(n.spec, n.backbone, images[view(n)]), folder.weights)

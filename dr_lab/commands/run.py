@@ -19,7 +19,7 @@ from dr_lab.keys import key_of, package_version
 from dr_lab.launch import local
 from dr_lab.launch.ticket import raise_if_failed
 from dr_lab.reporting.results import Results, analyse
-from dr_lab.run_folder import RunFolder
+from dr_lab.run_folder import RESULT_FILES, RunFolder
 from dr_lab.runner.plan import Cell, Plan, make_plan
 from dr_lab.tracking.tracker import Tracker
 
@@ -96,7 +96,7 @@ def report(run_dir: str | Path) -> Results:
 def _run_locally(settings: Experiment, side_by_side: bool, jobs: int | None = None) -> Results:
     local.check_world(settings.training)
     plan, pending = _prepared(settings)
-    if pending:
+    if pending or team.launched_size() > 1:
         local.run_here(plan, pending, side_by_side, jobs)
     return finish(plan) if team.launched_rank() == 0 else Results(plan.folder)
 
@@ -127,25 +127,40 @@ def finish(plan: Plan) -> Results:
 
     folder, tracker = plan.folder, Tracker(plan.experiment, plan.folder)
     config, missing = dump_experiment(plan.resolved), plan.pending()
-    rows = [study.dataset.rows[["image", "group"]].to_numpy().tolist() for study in plan.studies.values()]
-    key = key_of([cell.key for cell in plan.cells], len(missing), config, rows, package_version(), _blended_runs(plan))
+    rows = [
+        study.dataset.rows[["set", "image", "group", "label"]].to_numpy().tolist() for study in plan.studies.values()
+    ]
+    key = key_of(
+        [cell.key for cell in plan.cells],
+        len(missing),
+        config,
+        rows,
+        plan.first.dataset.describe(),
+        package_version(),
+        _blended_runs(plan),
+    )
     stamp = folder.work("reported.json")
     with team.alone(folder.work("locks", "report")):
         last = json.loads(stamp.read_bytes()) if stamp.exists() else {}
-        outputs = ("predictions.csv", "models.json", *KEPT_OF_EARLIER_RUNS)
-        if last.get("key") == key and all((folder.path / name).exists() for name in outputs):
+        if last.get("key") == key and last.get("files") == _written(folder):
             _show(folder, last)
         elif collect(plan, before_writing=partial(_keep_earlier, folder)):
             comparison, shown = _publish(folder)
             _show(folder, shown)
             with tracker:
                 tracker.summary(comparison.summary, comparison.verdicts, plan.first.experiment, key)
-            write_json(stamp, shown | {"key": key})
+            write_json(stamp, shown | {"key": key, "files": _written(folder)})
     tracker.say_how_to_sync()
     raise_if_failed(plan, missing)
     if missing:
         raise DrLabError(f"{len(missing)} cell(s) are not done. The same command runs them.")
     return Results(folder)
+
+
+def _written(folder: RunFolder) -> dict[str, list[int]]:
+    """Tells whether a table has been damaged or removed since."""
+    paths = (folder.path / name for name in RESULT_FILES)
+    return {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in paths if path.exists()}
 
 
 def _blended_runs(plan: Plan) -> list[int]:

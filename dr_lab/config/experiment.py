@@ -79,6 +79,9 @@ class Experiment(Section):
                 raise ValueError(f"external: '{name}' cannot name an external set; choose another name")
         if self.training.blocks and self.training.mode == "frozen":
             raise ValueError("training.blocks trains part of the backbone, so it needs training.mode=finetune")
+        sets_decay = self.training.weight_decay != Training().weight_decay
+        if sets_decay and self.training.mode == "frozen" and not self.pretrain:
+            raise ValueError("training.weight_decay is the backbone's, which is frozen; use head.weight_decay")
         if self.data.split and self.evaluation.split == "holdout":
             raise ValueError("data.split already gives the split; remove evaluation.split")
         if self.evaluation.test and (self.data.split or self.evaluation.split != "kfold"):

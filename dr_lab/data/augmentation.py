@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import random
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class Augmenter:
     def __call__(self, image: np.ndarray, seed: int) -> np.ndarray:
         if not self.entries:
             return image
-        self._pipeline.set_random_seed(seed)
+        # `set_random_seed` gives every transform the same numbers, so that two flips come together or not at all.
+        self._pipeline.set_random_state(np.random.default_rng(seed), random.Random(seed))
         image = self._pipeline(image=image.copy())["image"]  # the cache is read-only
         return image if image.shape[:2] == self.size else resized(image, self.size)
 

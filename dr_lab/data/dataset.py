@@ -79,6 +79,9 @@ def load_dataset(experiment: Experiment, size: Size) -> Dataset:
     parts = [manifest.named_rows().sort_values("image").assign(set=name) for name, manifest in manifests.items()]
     rows = pd.concat(parts).reset_index(names="listed_at")
     _group(rows, cache, near=experiment.data.duplicates == "near")
+    # Sets from one folder share their patient ids. In others, equal ids may be chance.
+    roots = {name: str(data.root) for name, data in settings.items() if data.root and manifests[name].has_patients}
+    rows["person"] = rows.set.map(roots).fillna(rows.set) + "/" + rows.patient.map(normal)
     duplicates = _list_duplicates(rows, stands_for)
     rows = _without_shared(rows, manifests, gated=any("monitor" in name for name in experiment.training.keep_if))
     return Dataset(rows, manifests, stands_for, preprocess, cache, duplicates)
@@ -150,7 +153,7 @@ def _list_duplicates(rows: pd.DataFrame, two_label_sets: Iterable[str]) -> pd.Da
 
 
 def _without_shared(rows: pd.DataFrame, manifests: dict[str, Manifest], gated: bool) -> pd.DataFrame:
-    """Leaves out of every other set the patients whose pictures would let it leak."""
+    """Leaves out of every other set the patients who would let it leak."""
     is_external = ~rows.set.isin((MAIN, PRETRAIN, MONITOR))
     gating = rows.picture[rows.set == MONITOR]
     if gated and len(tested := rows.set[is_external & rows.picture.isin(gating)]):
@@ -162,7 +165,11 @@ def _without_shared(rows: pd.DataFrame, manifests: dict[str, Manifest], gated: b
     for name, manifest in list(manifests.items())[1:]:
         others = (rows.set == MAIN) | (is_external & (name == PRETRAIN))
         own = rows[rows.set == name]
-        shared = own.group.isin(own.group[own.picture.isin(rows.picture[others])])
+        shared = own.group.isin(
+            own.group[own.picture.isin(rows.picture[others]) | own.person.isin(rows.person[others])]
+        )
+        if manifest.has_patients and (alike := own.patient[~shared & own.patient.isin(rows.patient[others])].nunique()):
+            say(f"{name}: {alike} patient ids are also in another set. If they are the same people, use `exclude`.")
         if shared.all():
             raise DrLabError(f"Every image of the set '{name}' is also in another set. Give it images of its own.")
         reasons = pd.Series("", own.listed_at).mask(shared.to_numpy(), "image or patient also in another set")

@@ -86,4 +86,5 @@ class Sampler:
         epoch = replace(self.whole_epoch(self.epoch), weight=pieces / self.batch_size)
         for start in range(0, len(epoch.rows), self.batch_size):
             for piece in range(self.rank, pieces, self.ranks):
-                yield epoch[start + piece : start + self.batch_size : pieces]
+                # Not every nth row: balanced batches cycle through the classes, and a piece would get only one.
+                yield epoch[start + piece * self.batch_size // pieces : start + (piece + 1) * self.batch_size // pieces]

@@ -35,7 +35,13 @@ def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None
 
     training = plan.experiment.training
     on_gpu = Hardware.for_training(training).on_gpu
-    if training.devices > 1 and team.launched_size() == 1:
+    if team.launched_size() > 1:
+        team.join(on_gpu)
+        # Another launch may have finished a cell between two ranks' looks at the folder.
+        by_key = {cell.key: cell for cell in reversed(plan.cells)}
+        work(plan, [by_key[key] for key in team.agree([cell.key for cell in cells])])
+        return
+    if training.devices > 1:
         _spawn(plan, cells, _ranks(training.devices), in_step=True)
         return
     places: list[dict[str, str]] = []
@@ -46,7 +52,7 @@ def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None
         places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in _visible_gpus()] * (jobs or 2)
     elif side_by_side:
         places = [{}] * (jobs or usable_cores() // 4)
-    if min(len(places), len(cells)) < 2 or team.launched_size() > 1 or not _workers_know_the_parts(plan):
+    if min(len(places), len(cells)) < 2 or not _workers_know_the_parts(plan):
         work(plan, cells)
         return
     work(plan, cells, shared_only=True)

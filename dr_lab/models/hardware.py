@@ -29,13 +29,16 @@ class Hardware:
     def for_training(cls, training: Training) -> "Hardware":
         keep_freed_memory()
         found = torch.cuda.device_count()
-        if training.accelerator == "cpu" or (training.accelerator == "auto" and not found):
+        # A job that was given a GPU must not train on the CPU because PyTorch cannot see it.
+        named = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SLURM_JOB_GPUS", ""))
+        has_none = not found and named in ("", "-1", "NoDevFiles")
+        if training.accelerator == "cpu" or (training.accelerator == "auto" and has_none):
             # Workers would only take cores from the network.
             return cls(torch.device("cpu"), training.precision.replace("auto", "full"), training.workers or 0)
         if found < training.devices:
             raise DrLabError(
                 f"training.devices asks for {training.devices} GPU(s), and {found} can be seen. "
-                "Lower it, or set training.accelerator=cpu."
+                "Check PyTorch's build and the driver, lower it, or set training.accelerator=cpu."
             )
         local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
         device = torch.device("cuda", local_rank if team.launched_size() > 1 else 0)

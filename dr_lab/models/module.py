@@ -55,7 +55,9 @@ class Classifier(LightningModule):
         # A checkpoint holds no random state, so dropout's is a function of the epoch.
         seed = seed_of(self.seed, self.current_epoch, self.global_rank)
         (torch.cuda.manual_seed if self.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
-        self.context = replace(self.context, progress=self.current_epoch % self.schedule.epochs / self.schedule.epochs)
+        self.context = replace(
+            self.context, progress=(self.current_epoch % self.schedule.epochs + 1) / self.schedule.epochs
+        )
         self._losses = []
 
     def training_step(self, batch: Batch, index: int) -> Tensor:

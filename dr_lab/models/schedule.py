@@ -52,7 +52,7 @@ def schedule_for(training: Training, head: Head, spec: BackboneSpec, rows: int, 
     else:
         if training.mode == "finetune":  # the user's settings are for the network, not for a later head
             training = Training(stop_metric=training.stop_metric, keep_if=training.keep_if)
-            head = Head()
+            head = Head(hidden=head.hidden)
         epochs, optimizer, adam_rate = 30, training.optimizer or "adam", 2e-3
         batch_size = min(max(math.ceil(rows / HEAD_STEPS_AN_EPOCH), 16), 1024)
         head_decay = 1e-3 if head.hidden else HEAD_PENALTY / rows

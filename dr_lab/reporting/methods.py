@@ -85,6 +85,7 @@ def _training(folder: RunFolder) -> list[str]:
         else "Each strategy's epoch was one pass through its own draw, so budgets were not equal.",
         f"The checkpoint with the best validation {metric_name(training.stop_metric)} was kept"
         + (f", among those with {listed(conditions)} if any had," if conditions else "")
+        + ", never from a head's first 30% of epochs," * frozen
         + f" and patience was {training.patience} epochs.",
         f"Each strategy had {facts['trials']} trials, of which inner validation chose one in each fold."
         * (facts["trials"] > 1),

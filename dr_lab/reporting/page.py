@@ -1,7 +1,6 @@
 """Builds report.html, with its tables and figures as files of their own. It holds no image or id."""
 
 import re
-import shutil
 from typing import Any
 
 from dr_lab.analysis.comparison import Comparison, Learner
@@ -79,8 +78,15 @@ def _figures(
 
 
 def _save_parts(folder: RunFolder, sheets: list[Sheet], pictures: dict[str, dict[str, str]]) -> None:
-    for name in ("tables", "figures"):  # or a removed backbone's old figure would pass for a new one
-        shutil.rmtree(folder.path / name, ignore_errors=True)
+    # Or a removed set's or backbone's old part would pass for a new one.
+    for pattern in (
+        "tables/set_*",
+        "tables/variants.*",
+        "tables/backbones.*",
+        *(f"figures/{kind}_*.svg" for kind in pictures),
+    ):
+        for path in folder.path.glob(pattern):
+            path.unlink()
     for sheet in sheets:
         write_text(folder.path / "tables" / f"{sheet.name}.md", sheet.markdown())
         write_text(folder.path / "tables" / f"{sheet.name}.tex", sheet.latex())

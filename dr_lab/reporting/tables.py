@@ -45,6 +45,8 @@ class Tables:
     def _about(self, name: str) -> str:
         scores = next(iter(self.comparison.scores[name].values()))
         data = "Synthetic data. " * bool(self.folder.experiment.data.synthetic)
+        if two := self.comparison.question.two_label_sets.get(name.split(":")[0]):
+            data += f"The set's positive label stands for the model's {', '.join(two.stands_for)}. "
         return f"{data}Positive: {', '.join(scores.metrics.classes.positive)} (prevalence {scores.prevalence:.1%})."
 
     def _sheet(

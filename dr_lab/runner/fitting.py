@@ -55,7 +55,7 @@ class Fitter:
         elif setting.finetunes:
             return None if setting.spec.weights == "random" else published_weights(setting)
         elif not path.exists():  # a frozen backbone is part of the saved model
-            with atomic(path) as copy:
+            with team.alone(self.folder.work("locks", setting.start_key)), atomic(path) as copy:
                 shutil.copyfile(published_weights(setting), copy)
         return path
 

@@ -16,7 +16,7 @@ from dr_lab.run_folder import Place, RunFolder
 from dr_lab.runner.jobs import Job
 from dr_lab.runner.setting import Setting
 from dr_lab.runner.study import Studies, Study
-from dr_lab.strategies import Correction, Ensemble, Refit
+from dr_lab.strategies import Correction, Refit
 from dr_lab.strategies.catalogue import Contender, contenders_of
 
 MAX_CELLS = 50_000
@@ -89,6 +89,7 @@ class Plan:
 
 
 def make_plan(experiment: Experiment) -> Plan:
+    RunFolder(experiment.output).check_is_ours()
     variants = variants_of(experiment)
     # First all that can be checked without the data.
     contenders = {name: contenders_of(variant) for name, variant in variants.items()}
@@ -139,8 +140,10 @@ def _jobs(study: Study, contender: Contender, fold: int, seed: int) -> list[Job]
 
 
 def _refusal(study: Study, contender: Contender) -> str | None:
-    for trial in contender.trials if study.experiment.training.mode == "frozen" else ():
-        if (refit := trial.one(Refit)) and trial.without(Refit, Correction, Ensemble).parts:
-            return f"{refit.name} fits the head itself, so with a frozen backbone its other parts have nothing to train"
-    reasons = (job.refusal() for split in study.splits.by_fold_and_seed for job in _jobs(study, contender, *split))
-    return next(filter(None, reasons), None)
+    for job in (job for split in study.splits.by_fold_and_seed for job in _jobs(study, contender, *split)):
+        if reason := job.refusal():
+            return reason
+        for leaf in job.leaves() if study.experiment.training.mode == "frozen" else ():
+            if (refit := leaf.strategy.one(Refit)) and leaf.strategy.without(Refit, Correction).parts:
+                return f"{refit.name} fits the head itself, so with a frozen backbone other parts have nothing to train"
+    return None

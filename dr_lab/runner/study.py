@@ -110,7 +110,8 @@ class Studies:
         key = key_of(key, experiment.evaluation)
         if key not in self._splits:
             rows = dataset.rows.iloc[dataset.rows_of(MAIN)]
-            self._splits[key] = make_splits(rows, dataset.classes, experiment.evaluation, experiment.data.split)
+            column = None if experiment.data.part else experiment.data.split  # one part alone is split anew
+            self._splits[key] = make_splits(rows, dataset.classes, experiment.evaluation, column)
         study = Study(experiment, dataset, self._splits[key], specs)
         _check_metrics(study)
         return study

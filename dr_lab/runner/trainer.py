@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import signal
 import time
 import warnings
 from collections.abc import Callable
@@ -56,7 +57,7 @@ class KeepBest(Callback):
         self.advance(1)
 
         starts_at = max([schedule.settling, *(part.starts_at() for part in self.module.imbalance_strategy.parts)])
-        first_eligible = min(math.ceil(starts_at * schedule.epochs), schedule.epochs - 1)
+        first_eligible = math.floor(starts_at * schedule.epochs + 1e-9)
         value = direction(schedule.stop_metric) * values[schedule.stop_metric]
         # Log loss settles ties, which are the rule once an easy validation set is ranked perfectly.
         rank = [
@@ -91,7 +92,15 @@ def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: 
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
         keeper = KeepBest(module, checkpoint, on_epoch, advance)
         trainer = _trainer(hardware, epochs, schedule.accumulate, keeper, checkpoint.parent)
-        trainer.fit(module, datamodule=data, ckpt_path=team.agree(_resumable(checkpoint)), weights_only=True)
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=team.agree(_resumable(checkpoint)), weights_only=True)
+        except SystemExit:
+            if signal.getsignal(signal.SIGINT) == on_interrupt:
+                raise
+            # Lightning answers Ctrl-C by ignoring it from then on, and exiting.
+            signal.signal(signal.SIGINT, on_interrupt)
+            raise KeyboardInterrupt from None
     state = keeper.state
     module.load_state_dict(state["weights"])
     return Fit(
@@ -115,7 +124,7 @@ def _resumable(checkpoint: Path) -> Path | None:
 
 
 def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest, root: Path) -> Trainer:
-    # Naming the environment keeps Lightning from reading Slurm's variables, requeueing, or loading a stray checkpoint.
+    # Naming the environment keeps Lightning from reading Slurm's variables, and from requeueing.
     placement: dict[str, Any] = {"devices": [hardware.device.index] if hardware.on_gpu else 1}
     placement["plugins"] = [LightningEnvironment()]
     if team.size() > 1:
@@ -139,7 +148,7 @@ def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest,
         max_epochs=epochs,
         accumulate_grad_batches=accumulate,
         callbacks=[keeper],
-        default_root_dir=root,
+        default_root_dir=root / "unused",  # under Slurm, Lightning loads any hpc_ckpt file that it finds there
         use_distributed_sampler=False,
         benchmark=hardware.on_gpu,
         barebones=True,

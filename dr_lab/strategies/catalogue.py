@@ -15,7 +15,7 @@ from dr_lab.config.experiment import BASELINE, Experiment
 from dr_lab.config.section import as_list, name_and_options
 from dr_lab.errors import DrLabError
 from dr_lab.keys import code_version
-from dr_lab.strategies.parts import PARTS, Retraining
+from dr_lab.strategies.parts import PARTS
 from dr_lab.strategies.sampling import RetrainHead
 from dr_lab.strategies.strategy import Strategy, parts_of
 
@@ -51,7 +51,7 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
         contenders.append(Contender(name, tuple(itertools.islice(itertools.cycle(grid), trials)), name in optional))
 
     # With a frozen backbone, `none` is that control already.
-    retrains = any(contender.trials[0].one(Retraining) for contender in contenders)
+    retrains = any(part.retrains_head() for contender in contenders for part in contender.trials[0].parts)
     if retrains and experiment.training.mode == "finetune" and RetrainHead.name not in recipes:
         contenders.append(Contender(RetrainHead.name, (Strategy((RetrainHead(),)),) * trials))
     return contenders

@@ -39,6 +39,9 @@ class TwoStage(Ensemble):
         negative = [name for name in classes.names if name not in classes.positive]
         return classes.names[0] if classes.ordinal else negative[0] if len(negative) == 1 else None
 
+    def retrains_head(self) -> bool:
+        return any(part.retrains_head() for part in parts_of([*self.first, *self.second], "two_stage"))
+
     def refusal(self, rows: Rows) -> str | None:
         if len(rows.classes) < 3:
             return "it needs three or more classes"

@@ -57,7 +57,7 @@ class LdamDrw(Loss):
     def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
         margins = COSINE_SCALE * self.margin * (context.counts.min() / context.counts) ** 0.25
         losses = cross_entropy(logits - logits.new_tensor(np.diag(margins))[labels], labels)
-        if context.progress < self.reweight_after:
+        if context.progress <= self.reweight_after:
             return losses
         return weighted(losses, labels, effective_number_weights(context.counts, self.beta), context)
 

@@ -13,6 +13,7 @@ class BalancedMixup(Mixing):
 
     alpha: float = Field(0.2, gt=0)
     search = {"alpha": (0.2, 0.1, 0.3)}
+    raises_recall = False  # only a sixth of each row is mixed in, which moves little
 
     def partners(self, rows: Rows, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         return at_shares(rows, np.ones(len(rows.classes)), count, rng), rng.beta(self.alpha, 1, count)

@@ -49,7 +49,7 @@ class Context:
 
     counts: np.ndarray
     classes: Classes
-    progress: float = 0.0  # the share of the epochs that lie behind
+    progress: float = 0.0  # the share of the epochs that lie behind when this one ends
 
     @property
     def prior(self) -> np.ndarray:
@@ -74,6 +74,9 @@ class Part(Section):
     def refusal(self, rows: Rows) -> str | None:
         """Why the part cannot work on these rows, if it cannot."""
         return None
+
+    def retrains_head(self) -> bool:
+        return isinstance(self, Retraining)
 
     def starts_at(self) -> float:
         """The share of the epochs before which no checkpoint shows this part's effect."""

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Kind = TypeVar("Kind", bound=Part)
-_ONE_EACH = {
-    kinds.Sampling: "choose the rows",
+_ONE_EACH: dict[Any, str] = {
+    kinds.Sampling | kinds.Resampling: "choose the rows",
     kinds.Mixing: "mix the batch",
     kinds.Loss: "set the loss",
     kinds.Start: "set the start",

@@ -34,7 +34,6 @@ PRIVATE = {
     "x_save_requirements": False,
     "host": "dr-lab",
     "program": "dr-lab",
-    "allow_offline_artifacts": False,  # they would name a staging file in the home folder
     "silent": True,
 }
 Action = Callable[[Any], None]

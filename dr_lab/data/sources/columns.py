@@ -20,8 +20,8 @@ def could_be_header(cells: set[str], data: Data) -> bool:
 
 
 def guess(table: Table, data: Data) -> Layout:
-    image = data.image or _usual(table, "image") or ("id" if table.has("id") else None)
-    label = data.label or _usual(table, "label")
+    image = data.image or usual(table, "image") or ("id" if table.has("id") else None)
+    label = data.label or usual(table, "label")
     one_hot = bool(image and not label and is_one_hot(table, image))
     for key, name in (("image", image), ("label", label or one_hot)):
         if not name:
@@ -29,12 +29,10 @@ def guess(table: Table, data: Data) -> Layout:
                 f"Which column of {table.path} holds the {key}? Set data.{key} to one of: "
                 f"{', '.join(filter(None, table.header))}. For a folder per class, set data.layout=folders."
             )
-    # A patient column that nobody pointed out would otherwise put one patient on both sides of a split.
-    group = None if data.group or data.group_pattern else _usual(table, "group", taken=(image, label))
-    return Layout("table", image=image, label=label, one_hot=one_hot, group=group)
+    return Layout("table", image=image, label=label, one_hot=one_hot)
 
 
-def _usual(table: Table, key: str, taken: tuple[str | None, ...] = ()) -> str | None:
+def usual(table: Table, key: str, taken: tuple[str | None, ...] = ()) -> str | None:
     used = [normal_column(name) for name in taken if name]
     found = [name for name in USUAL_NAMES[key] if table.has(name) and name not in used]
     if len(found) > 1:

@@ -57,7 +57,7 @@ def assign_classes(rows: pd.DataFrame, data: Data, layout: Layout, faults: Fault
         )
     left_out = left_out.mask(target.isna() & (left_out == ""), "unknown label")
     ordinal = layout.ordinal if data.ordinal is None else data.ordinal
-    if ordinal and not data.classes and len(names) > 2 and not all(map(_is_number, names)):
+    if ordinal and not data.classes and (len(names) > 2 or not data.positive) and not all(map(_is_number, names)):
         raise DrLabError(f"Ordered classes need their order: list {', '.join(names)} in data.classes.")
     positive = _positive(names, ordinal, Counter(target.dropna().astype(int)), data, layout)
     return rows.assign(target=target.fillna(-1).astype(int), left_out=left_out), Classes(names, positive, ordinal)

@@ -119,7 +119,7 @@ def _given_table(data: Data, path: Path, root: Path, wanted: list[Layout], nearb
     table = read_table(path, lambda cells: columns.could_be_header(cells, data), data.sheet)
     layout = columns.guess(table, data)
     if data.layout:
-        layout = replace(wanted[0], image=layout.image, label=layout.label, group=layout.group)
+        layout = replace(wanted[0], image=layout.image, label=layout.label, group=None, group_table=None)
     return Listing(layout, _table_rows(layout, data, Source(path.name), table, root, nearby))
 
 
@@ -146,9 +146,16 @@ def _table_rows(
                 groups |= dict(zip(other.column(image), other.column(str(layout.group)), strict=True))
         if groups:
             rows["patient"] = [groups.get(name) or name for name in rows.image]
-    elif group := data.group or (None if data.group_pattern else layout.group):
+    elif group := _group_column(layout, data, table, (image, label)):
         rows["patient"] = table.column(group)
     return _with_pattern(rows, data.group_pattern or layout.group_pattern)
+
+
+def _group_column(layout: Layout, data: Data, table: Table, taken: tuple[str | None, ...]) -> str | None:
+    if data.group or data.group_pattern or layout.group_pattern:
+        return data.group
+    # A patient column that nobody pointed out would otherwise put one patient on both sides of a split.
+    return layout.group or columns.usual(table, "group", (*taken, data.split))
 
 
 def _folder_rows(root: Path, data: Data) -> pd.DataFrame:
