@@ -9,7 +9,7 @@ from dr_lab.console import say, show_table
 from dr_lab.files import cache_folder
 
 # Only these, since DR_LAB_CACHE may name a folder that holds other things too.
-KINDS = ("images", "features", "backbones", "digests", "audits", "downloads", "medmnist", "synthetic")
+KINDS = ("images", "features", "backbones", "digests", "audits", "downloads", "medmnist", "synthetic", "prepared")
 DAY = 86_400
 
 

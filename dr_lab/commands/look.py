@@ -100,7 +100,7 @@ def _state(folder: RunFolder, key: str, job: str | None, queue: dict[str, str]) 
     blank = {"cause": "", "log": ""}
     if folder.is_done(key):
         return {"state": "done"} | blank
-    if failure := folder.failure(key):
+    if (failure := folder.failure(key)) and queue.get(job or "") != "PENDING":
         return {"state": "failed"} | failure.model_dump()
     if team.is_claimed(folder.work("locks", key)):
         return {"state": "running"} | blank

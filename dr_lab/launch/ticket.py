@@ -36,6 +36,7 @@ class Ticket(BaseModel):
             raise DrLabError(
                 "The data or dr-lab's code changed after this job was launched. Launch the experiment again."
             )
+        plan.folder.forget_failures(self.keys)  # a requeued rank may have recorded the loss of its peer
         work(plan, [cells[key] for key in self.keys], self.shared_only)
         raise_if_failed(plan, list(cells.values()))
 
