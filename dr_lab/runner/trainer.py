@@ -141,7 +141,7 @@ def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest,
         if hardware.on_gpu:
             from timm.layers import convert_sync_batchnorm  # torch's own would drop timm's fused activations
 
-            convert_sync_batchnorm(keeper.module)
+            convert_sync_batchnorm(keeper.module).train()  # which puts frozen blocks back in evaluation mode
     trainer = Trainer(
         accelerator="gpu" if hardware.on_gpu else "cpu",
         precision=hardware.lightning_precision,  # type: ignore[arg-type]

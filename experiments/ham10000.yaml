@@ -1,0 +1,5 @@
+description: The whole catalogue on HAM10000, malignant or not, with a frozen EfficientNet-B0. Needs DATA.
+data:
+  map: {mel: malignant, bcc: malignant, akiec: malignant, nv: benign, bkl: benign, df: benign, vasc: benign}
+  positive: malignant
+strategies: all

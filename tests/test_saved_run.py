@@ -1,0 +1,50 @@
+"""A run folder of format 1, on synthetic images, keeps opening. Never regenerate it; add a newer one beside it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import save_file
+
+import dr_lab
+from dr_lab.models.spec import networks_in
+from dr_lab.run_folder import RunFolder
+from tests.helpers import probabilities, write_dataset
+
+SAVED = Path(__file__).parent / "saved_run"
+COUNTS = (16, 12, 12)
+LAYERS = {"0": (16, 3, 3, 3), "3": (32, 16, 3, 3), "6": (64, 32, 3, 3), "11": (128, 1024)}
+
+
+def write_backbone(path):
+    """The run's backbone, which is too large to keep here. NumPy never changes this generator's numbers."""
+    rng, weights = np.random.RandomState(0), {}
+    for layer, shape in LAYERS.items():
+        weights[f"{layer}.weight"] = rng.normal(0, 0.1, shape).astype(np.float32)
+        weights[f"{layer}.bias"] = np.zeros(shape[0], np.float32)
+    save_file(weights, path)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return RunFolder(shutil.copytree(SAVED, tmp_path / "run"))
+
+
+def test_its_report_is_rebuilt(run):
+    summary = dr_lab.report(run.path).summary.query(
+        "set == 'held_out' and metric == 'accuracy' and decision == 'tuned'"
+    )
+    saved = pd.read_csv(SAVED / "predictions.csv")
+    right = (saved.label == saved.tuned).groupby(saved.strategy).mean()
+    assert summary.set_index("strategy").value.to_dict() == pytest.approx(right.to_dict())
+
+
+def test_its_models_predict_what_they_did(run, tmp_path):
+    write_backbone(run.weights(networks_in(run.models[0].model)[0].backbone))
+    images = write_dataset(tmp_path / "data", COUNTS) / "images"
+    dr_lab.report(run.path)
+    for strategy, saved in pd.read_csv(SAVED / "predictions.csv").groupby("strategy"):
+        again = dr_lab.predict(run.path, [images / f"{image}.png" for image in saved.image], strategy=strategy)
+        assert probabilities(again) == pytest.approx(probabilities(saved), abs=1e-3)
