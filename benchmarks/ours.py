@@ -13,6 +13,8 @@ from dr_lab.config.data import Preprocess
 from dr_lab.config.training import Backbone, Training
 from dr_lab.data.cache import ImageCache
 from dr_lab.data.recipes import Recipe
+from dr_lab.files import cache_folder
+from dr_lab.keys import KEY_LENGTH
 from dr_lab.models.backbones import Encoder
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.spec import describe
@@ -28,7 +30,7 @@ def _experiment(work, folder):
     return {
         "data": {"root": str(folder), "ordinal": True, "duplicates": "exact"},
         "preprocess": {"recipe": "fundus", "size": SIZE},
-        "output": _empty_cache(work),
+        "output": f"{_empty_cache(work)}/run",
     }
 
 
@@ -91,10 +93,7 @@ def frozen_comparison(work):
     """From an empty cache to the report, with offline W&B runs."""
     settings = _experiment(work, work.many) | {"wandb": {"mode": "offline"}}
     seconds = timed(lambda: dr_lab.run(settings))
-    views = sum(
-        path.stat().st_size // 32
-        for path in work.folder.glob(f"{settings['output'].rpartition('/')[2]}/features/*/keys")
-    )
+    views = sum(path.stat().st_size // KEY_LENGTH for path in cache_folder("features").glob("*/keys"))
     (work.folder / "views").write_text(str(views))
     return [seconds]
 
