@@ -1,8 +1,8 @@
 description: Seven strategies on synthetic fundus images. Needs no data, login or GPU.
 data:
-  synthetic: {patients: 500}
+  synthetic: {patients: 1000}
   ordinal: true
   positive: [2, 3, 4]
 preprocess: {recipe: fundus, size: 128}
 backbones: [efficientnet_b0]
-evaluation: {folds: 3, seeds: [0, 1]}
+evaluation: {folds: 5, seeds: [0, 1]}

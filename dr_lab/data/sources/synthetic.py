@@ -13,9 +13,9 @@ from dr_lab.keys import code_version, key_of
 
 SCREENING_SHARES = (0.70, 0.10, 0.12, 0.04, 0.04)
 # Mean number for each grade. Neighbouring grades overlap, so that no model is always right.
-RED_DOTS = (0.4, 4, 8, 14, 12)
-BLEEDS = (0.05, 0.2, 3, 9, 7)
-EXUDATES = (0.3, 0.4, 5, 8, 9)
+RED_DOTS = (1, 4, 6, 11, 9)
+BLEEDS = (0.15, 0.3, 1.5, 6, 4)
+EXUDATES = (0.6, 0.7, 2.5, 5, 6)
 NEW_VESSELS = (0, 0, 0.05, 0.3, 3)
 CANVAS = 256
 
@@ -58,7 +58,8 @@ def _eye(rng: np.random.Generator, grade: int, colour: np.ndarray, size: int) ->
         for _ in range(rng.poisson(means[grade])):
             axes = rng.integers(*radii, size=2).tolist()
             centre = rng.integers(45, CANVAS - 45, size=2).tolist()
-            cv2.ellipse(image, centre, axes, rng.uniform(0, 180), 0, 360, shade.tolist(), -1)
+            faded = colour + rng.uniform(0.3, 1) * (shade - colour)
+            cv2.ellipse(image, centre, axes, rng.uniform(0, 180), 0, 360, faded.tolist(), -1)
 
     def vessel(start: np.ndarray, steps: int, stride: float, bend: float, width: int) -> None:
         heading = rng.uniform(0, 2 * np.pi) + np.cumsum(rng.normal(0, bend, steps))
