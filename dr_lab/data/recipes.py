@@ -49,6 +49,8 @@ def lit_area(image: np.ndarray, otsu: bool = False) -> np.ndarray:
 
 
 def resized(image: np.ndarray, size: Size) -> np.ndarray:
+    while image.shape[0] >= 2 * max(size[0], 256) and image.shape[1] >= 2 * max(size[1], 256):
+        image = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)  # OpenCV's quick case
     shrinks = size[0] <= image.shape[0] or size[1] <= image.shape[1]
     return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
 
@@ -90,7 +92,10 @@ class Graham(Step):
     sigma: float = Field(10, gt=0)
 
     def __call__(self, image: np.ndarray, size: Size) -> np.ndarray:
-        return cv2.addWeighted(image, 4, cv2.GaussianBlur(image, (0, 0), self.sigma * image.shape[1] / 256), -4, 128)
+        sigma = self.sigma * image.shape[1] / 256
+        kernel = cv2.getGaussianKernel(round(6 * sigma) | 1, sigma, cv2.CV_32F)
+        blurred = cv2.sepFilter2D(image, cv2.CV_32F, kernel, kernel)  # GaussianBlur is far slower on 8 bits
+        return cv2.addWeighted(image, 4, blurred, -4, 128, dtype=cv2.CV_8U)
 
 
 class Mask(Step):
