@@ -150,6 +150,7 @@ def frozen_script(work, channels_last=False):
     from sklearn.metrics import cohen_kappa_score
     from sklearn.model_selection import StratifiedKFold
     from sklearn.preprocessing import StandardScaler
+    from threadpoolctl import threadpool_limits
 
     started, device = time.perf_counter(), "cuda" if ON_GPU else "cpu"
     table = _table(work, work.many)
@@ -166,6 +167,7 @@ def frozen_script(work, channels_last=False):
     views = [features(everything), features(everything, *AUGMENT), features(everything, *AUGMENT)]
     copied = np.concatenate([np.resize(np.flatnonzero(labels == c), counts.max() - n) for c, n in enumerate(counts)])
     copies = [features(copied, *AUGMENT), features(copied, *AUGMENT)]
+    threadpool_limits(1)  # on fits this small, BLAS's and OpenMP's threads only fight
     for seed in SEEDS:
         for train, test in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(everything, labels):
             scaler, own = StandardScaler().fit(views[0][train]), np.isin(copied, train)

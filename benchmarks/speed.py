@@ -119,7 +119,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=ROWS, help="by default all but compile; on a GPU, finetune")
     parser.add_argument("--backbones", nargs="+", help="by default efficientnet_b0; on a GPU, the four families")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--images", type=int, default=1000, help="of the frozen comparison")
+    parser.add_argument("--images", type=int, default=600, help="of the frozen comparison")
     arguments = parser.parse_args()
     cores, gpu, version = _apart(_hardware)
     rows = arguments.rows or (["finetune"] if gpu else list(ROWS)[:-1])
