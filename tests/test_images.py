@@ -76,7 +76,10 @@ def test_thin_lines_survive_in_a_large_png(tmp_path):
     image = np.zeros((2600, 2600, 3), np.uint8)
     image[:, 1301] = 255
     store = ImageCache(recipe(), (260, 260))
-    assert store.images(store.ingest([str(save(tmp_path / "line.png", image))])[0])[0].max() in (25, 26)
+    assert store.images(store.ingest([str(save(tmp_path / "line.png", image))])[0])[0][0, :, 0].sum() in (
+        25,
+        26,
+    )  # 255 / 10
 
 
 def test_dicom_is_rescaled_windowed_and_inverted():
