@@ -68,6 +68,12 @@ def forest(comparison: Comparison, backbone: str, title: str) -> str:
                 axes.plot(own.difference, places, marker, color=colour, label=verdict if decision == "tuned" else None)
             axes.set(title=f"Both {decision} ({family})", xlabel=f"{metric_name(question.metric)}: strategy less none")
         panels[0].set_yticks(range(len(order)), order)
+        # One interval with few degrees of freedom would flatten all the others; it runs off the edge instead.
+        reach = 1.5 * (table.high - table.low).median()
+        if reach > 0:
+            left, right = panels[0].get_xlim()
+            points = [0, table.difference.min(), table.difference.max()]
+            panels[0].set_xlim(max(left, min(points) - reach), min(right, max(points) + reach))
         panels[0].set_ylim(-0.7, len(order) - 0.3)
         figure.suptitle(title)
         figure.legend(loc="outside lower center", ncols=4)
