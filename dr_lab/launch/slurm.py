@@ -98,7 +98,8 @@ class Slurm:
             marker.touch()  # if the job failed, planning here gives its error
 
     def submit(self, plan: Plan, finish: Callable[[], object], dry_run: bool) -> None:
-        jobs, queue = submitted_jobs(self.folder), queued_jobs()
+        jobs = submitted_jobs(self.folder)
+        queue = queued_jobs() if jobs else {}
         pending = plan.pending()
         alive = sorted({jobs[cell.key] for cell in pending if jobs.get(cell.key) in queue})
         stages = self._stages([cell for cell in pending if jobs.get(cell.key) not in queue])
