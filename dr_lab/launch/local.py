@@ -38,8 +38,7 @@ def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None
     if team.launched_size() > 1:
         team.join(on_gpu)
         # Another launch may have finished a cell between two ranks' looks at the folder.
-        by_key = {cell.key: cell for cell in reversed(plan.cells)}
-        work(plan, [by_key[key] for key in team.agree([cell.key for cell in cells])])
+        work(plan, [plan.by_key[key] for key in team.agree([cell.key for cell in cells])])
         return
     if training.devices > 1:
         _spawn(plan, cells, _ranks(training.devices), in_step=True)

@@ -29,16 +29,16 @@ class Ticket(BaseModel):
     def redeem(self) -> None:
         from dr_lab.runner.worker import work
 
-        plan, wanted = make_plan(self.experiment), set(self.keys)
-        # Not `pending()`: every rank must get the same list, whatever finishes meanwhile.
-        cells = {cell.key: cell for cell in reversed(plan.cells) if cell.key in wanted}
-        if len(cells) < len(wanted):
+        plan = make_plan(self.experiment)
+        if not plan.by_key.keys() >= set(self.keys):
             raise DrLabError(
                 "The data or dr-lab's code changed after this job was launched. Launch the experiment again."
             )
         plan.folder.forget_failures(self.keys)  # a requeued rank may have recorded the loss of its peer
-        work(plan, [cells[key] for key in self.keys], self.shared_only)
-        raise_if_failed(plan, list(cells.values()))
+        # Not `pending()`: every rank must get the same list, whatever finishes meanwhile.
+        cells = [plan.by_key[key] for key in self.keys]
+        work(plan, cells, self.shared_only)
+        raise_if_failed(plan, cells)
 
 
 def raise_if_failed(plan: Plan, cells: list[Cell]) -> None:

@@ -79,13 +79,16 @@ class Plan:
         """A sweep keeps its open settings open, since its variants may settle them differently."""
         return self.experiment if self.experiment.sweep else self.first.experiment
 
-    def pending(self) -> list[Cell]:
-        """The cells that are not done. Of those that are the same work under two names, the first."""
+    @cached_property
+    def by_key(self) -> dict[str, Cell]:
+        """Of cells that are the same work under two names, the first."""
         distinct: dict[str, Cell] = {}
         for cell in self.cells:
-            if not self.folder.is_done(cell.key):
-                distinct.setdefault(cell.key, cell)
-        return list(distinct.values())
+            distinct.setdefault(cell.key, cell)
+        return distinct
+
+    def pending(self) -> list[Cell]:
+        return [cell for key, cell in self.by_key.items() if not self.folder.is_done(key)]
 
 
 def make_plan(experiment: Experiment) -> Plan:
