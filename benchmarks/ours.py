@@ -9,12 +9,12 @@ import cv2
 import torch
 
 from benchmarks.work import BATCH, FOLDS, SIZE, between, timed
-from dr_lab.base.files import cache_folder
-from dr_lab.base.keys import KEY_LENGTH
+from dr_lab.base.cache import cache_folder
 from dr_lab.config.data import Preprocess
 from dr_lab.config.training import Backbone, Training
 from dr_lab.data.cache import ImageCache
 from dr_lab.data.recipes import Recipe
+from dr_lab.data.store import ENTRY_LENGTH
 from dr_lab.models.encoder import Encoder
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.spec import describe
@@ -95,7 +95,7 @@ def frozen_comparison(work):
     """From an empty cache to the report, with offline W&B runs."""
     settings = _experiment(work, work.many) | {"backbones": [work.backbone], "wandb": {"mode": "offline"}}
     seconds = timed(lambda: dr_lab.run(settings))
-    views = sum(path.stat().st_size // KEY_LENGTH for path in cache_folder("features").glob("*/keys"))
+    views = sum(path.stat().st_size // ENTRY_LENGTH for path in cache_folder("features").glob("*/keys"))
     (work.folder / "views").write_text(str(views))
     return [seconds]
 

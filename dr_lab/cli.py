@@ -144,10 +144,10 @@ def list_all() -> None:
 @app.command()
 def dashboard(run_dir: RunDir) -> None:
     """Build the run's W&B workspace."""
-    from dr_lab.run_folder.folder import RunFolder
+    from dr_lab.run_folder.finished import FinishedRun
     from dr_lab.tracking.dashboard import build_dashboard
 
-    print(build_dashboard(RunFolder(run_dir).experiment))
+    print(build_dashboard(FinishedRun(run_dir).experiment))
 
 
 @app.command()
@@ -165,9 +165,10 @@ def cache(
 @app.command(hidden=True)
 def work(ticket: Path) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
+    from dr_lab.base.checksums import read_record
     from dr_lab.launch.ticket import Ticket
 
-    Ticket.model_validate_json(ticket.read_bytes()).redeem()
+    read_record(ticket, Ticket).redeem()
 
 
 @app.command(hidden=True)

@@ -16,7 +16,6 @@ from dr_lab.base.keys import KEY_LENGTH, digest
 from dr_lab.config.loading import load_experiment
 from dr_lab.config.section import Named
 from dr_lab.data.cache import Images
-from dr_lab.data.store import RecordStore
 from dr_lab.models.hardware import CPU
 from dr_lab.models.heads import Head
 from dr_lab.models.spec import describe, networks_in
@@ -92,9 +91,7 @@ def _rare_recall(probabilities: np.ndarray, labels: np.ndarray) -> float:
 def _fit(job: Job, pixels: np.ndarray, scored: np.ndarray, epochs: int = 12) -> tuple[np.ndarray, np.ndarray]:
     """The probabilities of the scored rows, and all the weights that were fitted."""
     with tempfile.TemporaryDirectory() as scratch:
-        store = RecordStore(Path(scratch), np.dtype([("pixels", np.uint8, pixels.shape[1:])]))
         contents = [digest(picture.data) for picture in pixels]
-        store.add(dict(zip(contents, pixels, strict=True)))
         settings: dict[str, Any] = {
             "data": {"root": scratch},
             "backbones": [{"small_cnn": {"weights": "random"}}],
@@ -102,7 +99,7 @@ def _fit(job: Job, pixels: np.ndarray, scored: np.ndarray, epochs: int = 12) -> 
             "head": {"weight_decay": 0.05},
         }
         experiment, folder = load_experiment(settings), RunFolder(Path(scratch))
-        images = Images(store, store.slots(contents), np.array(contents, f"S{KEY_LENGTH}"))
+        images = Images(pixels.__getitem__, np.array(contents, f"S{KEY_LENGTH}"))
         [backbone] = experiment.backbones
         fitter = Fitter(Setting(experiment, describe(backbone, (SIDE, SIDE)), backbone, images), folder, CPU)
         model, _ = fitter.fit(job, lambda *_: None)

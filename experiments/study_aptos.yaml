@@ -1,8 +1,14 @@
 description: EfficientNet-B4, pre-trained on EyePACS, then its last layer on APTOS. Needs DATA.
 pretrain:
   data: {root: $DATA/../eyepacs2015, part: train}
-  epochs: 15
+  optimizer: adam
   lr: 1e-3
+  schedule: step
+  step_every: 5
+  batch_size: 20
+  epochs: 15
+  patience: 5
+  stop_metric: kappa
 preprocess:
   size: 256
   steps: [{trim: {level: 7}}, resize, {graham: {sigma: 10}}, {mask: {radius: 1}}]

@@ -44,3 +44,19 @@ def tiny(graded, tmp_path):
     from tests.helpers import experiment
 
     return experiment(graded, tmp_path / "run")
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """Each module that gets trained."""
+    from dr_lab.training import fitting
+
+    trained, train = [], fitting.train
+    monkeypatch.setattr(fitting, "train", lambda module, *rest: trained.append(module) or train(module, *rest))
+    return trained
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DR_LAB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

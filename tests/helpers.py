@@ -6,10 +6,12 @@ import sys
 
 import cv2
 import numpy as np
+import pandas as pd
 import yaml
 
 from dr_lab.config.loading import load_experiment
 from dr_lab.planning.plan import make_plan
+from dr_lab.run_folder.finished import FinishedRun
 
 FINETUNE = ("training.mode=finetune", "training.batch_size=16")
 RESNET = "backbones=[{test_resnet: {weights: random}}]"
@@ -52,6 +54,15 @@ def experiment(root, output):
 
 def plan_of(settings, *overrides):
     return make_plan(load_experiment(settings, overrides))
+
+
+def saved(results):
+    return FinishedRun(results.path)
+
+
+def of(results, **wanted):
+    table = results.predictions
+    return table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
 
 
 def as_file(settings, folder):

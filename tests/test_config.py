@@ -140,3 +140,34 @@ def test_usual_lists_need_no_brackets_and_other_text_keeps_its_comma(tmp_path):
 def test_usual_slips_on_the_command_line_get_their_mend(arguments, message):
     result = cli("run", *arguments)
     assert result.returncode == 1 and message in result.stderr
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 20))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name: " + "[" * 5000 + "]" * 5000, "nested over 30"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 900)), "nested over 30"),
+        ("data: &me {root: x, map: *me}", "line 1: an alias refers to the block that it is in"),
+        (LAUGHS, "aliases written out"),
+        (
+            "a0: &a0 {k: v}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}\n" for n in range(1, 12)),
+            "aliases",
+        ),
+        ("data: {root: x}\nsweep: {grid: {" + "a." * 400 + "a: [1]}}", "nested over 30"),
+        ("name: !!int x", "does not fit its type"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_yaml_without_bounds_is_refused(tmp_path, text, message):
+    with pytest.raises(DrLabError, match=message):
+        load(tmp_path, text)
+
+
+def test_an_alias_may_repeat_a_block_with_paths(tmp_path):
+    experiment = load(
+        tmp_path, "data: &all {root: x, labels: a.csv}\nexternal: {same: *all, other: {<<: *all, root: y}}"
+    )
+    assert [block.labels for block in experiment.data_blocks.values()] == [tmp_path / f"{x}/a.csv" for x in "xxy"]

@@ -10,14 +10,12 @@ import pytest
 from PIL import Image
 
 from dr_lab import DrLabError
-from dr_lab.base.keys import key_of
 from dr_lab.config.data import Preprocess
 from dr_lab.data import cache
 from dr_lab.data.cache import ImageCache
 from dr_lab.data.decoding import UnreadableImageError, decode
 from dr_lab.data.recipes import RECIPES, Recipe
 from dr_lab.data.steps import CropEye
-from dr_lab.data.store import RecordStore
 from tests.helpers import picture, save
 
 RAMP = np.linspace(0, 1, 64 * 48).reshape(48, 64)
@@ -40,6 +38,11 @@ def dicom(values, tag="MONOCHROME2", compression=None, **fields):
     content = io.BytesIO()
     file.save_as(content, enforce_file_format=True)
     return content.getvalue()
+
+
+def cached_image(path, side):
+    store = ImageCache(recipe(), (side, side))
+    return store.images(store.ingest([str(path)])[0], [str(path)])[0]
 
 
 def recipe(**settings):
@@ -76,11 +79,7 @@ def test_exif_turns_the_picture_also_when_reduced(least_side):
 def test_thin_lines_survive_in_a_large_png(tmp_path):
     image = np.zeros((2600, 2600, 3), np.uint8)
     image[:, 1301] = 255
-    store = ImageCache(recipe(), (260, 260))
-    assert store.images(store.ingest([str(save(tmp_path / "line.png", image))])[0])[0][0, :, 0].sum() in (
-        25,
-        26,
-    )  # 255 / 10
+    assert cached_image(save(tmp_path / "line.png", image), 260)[0, :, 0].sum() in (25, 26)  # 255 / 10
 
 
 def test_dicom_is_rescaled_windowed_and_inverted():
@@ -165,16 +164,4 @@ def test_the_cache_decodes_once_and_notices_a_change(tmp_path, monkeypatch):
 
     before, new = path.stat(), picture(rng)
     os.utime(save(path, new), ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and time
-    store = ImageCache(recipe(), (32, 32))
-    assert (store.images(store.ingest([str(path)])[0])[0] == new[..., ::-1]).all()
-
-
-def test_a_store_ignores_what_a_killed_writer_left(tmp_path):
-    first, second = (RecordStore(tmp_path, np.dtype(np.int64)) for _ in range(2))
-    first.add({key_of(1): np.int64(1)})
-    for name in ("records", "keys"):
-        with (tmp_path / name).open("ab") as file:
-            file.write(b"half")
-    second.add({key_of(2): np.int64(2), key_of(1): np.int64(9)})
-    reopened = RecordStore(tmp_path, np.dtype(np.int64))
-    assert reopened.records[reopened.slots([key_of(1), key_of(2)])].tolist() == [1, 2]
+    assert (cached_image(path, 32) == new[..., ::-1]).all()

@@ -11,7 +11,7 @@ import pytest
 
 import dr_lab
 from dr_lab import DrLabError
-from tests.helpers import as_file, cli, command, probabilities, write_dataset
+from tests.helpers import as_file, cli, command, probabilities, saved, write_dataset
 
 # SGD, since Adam's first steps blow up the last bits of a gradient.
 FINETUNE = "training={mode: finetune, batch_size: 15, optimizer: sgd, lr: 0.005, epochs: 2, stop_metric: log_loss}"
@@ -32,11 +32,11 @@ def test_two_ranks_train_what_one_process_does(tiny, tmp_path):
     alone = dr_lab.run(tiny, *overrides)
     dr_lab.run(tiny, *overrides, "training.devices=2", f"output={tmp_path / 'two'}", "wandb.mode=offline")
     together = assert_same(alone, tmp_path / "two", 2e-3)
-    assert set(together.folder.table("cells.csv").hardware) == {"2 × CPU, full precision"}
+    assert set(saved(together).table("cells.csv").hardware) == {"2 × CPU, full precision"}
     assert len(list((tmp_path / "two/wandb").glob("offline-run-*"))) == 9 + 1
 
     one, two = (
-        results.folder.table("history.csv").query("fit == ''").select_dtypes("number") for results in (alone, together)
+        saved(results).table("history.csv").query("fit == ''").select_dtypes("number") for results in (alone, together)
     )
     assert two.to_numpy() == pytest.approx(one.to_numpy(), abs=1e-5, nan_ok=True)
 

@@ -2,9 +2,6 @@
 
 import errno
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,34 +11,12 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 import dr_lab
 from dr_lab import DrLabError
 from dr_lab.base.exits import exit_on_error
-from dr_lab.commands.cache import cache
 from dr_lab.models.encoder import Encoder
+from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.strategies import PARTS
-from dr_lab.training import fitting
-from tests.helpers import as_file, cli, experiment, picture, plan_of, probabilities, save, write_dataset
+from tests.helpers import as_file, cli, experiment, of, picture, plan_of, probabilities, save, saved, write_dataset
 
 FINETUNE = "training={mode: finetune, batch_size: 16}"
-PLUGIN = """
-from dr_lab.strategies import Cost, register, weighted
-
-@register("mine")
-class Mine(Cost):
-    def adjust(self, losses, logits, labels, context):
-        return weighted(losses, labels, context.prior ** -{power}, context)
-"""
-
-
-@pytest.fixture
-def fits(monkeypatch):
-    """Each module that gets trained."""
-    trained, train = [], fitting.train
-    monkeypatch.setattr(fitting, "train", lambda module, *rest: trained.append(module) or train(module, *rest))
-    return trained
-
-
-def of(results, **wanted):
-    table = results.predictions
-    return table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
 
 
 def test_the_tables_follow_from_the_predictions(tiny):
@@ -87,12 +62,12 @@ def test_held_out_rows_change_nothing_that_is_fitted(tmp_path):
     table = pd.read_csv(root / "labels.csv").assign(part=np.where(np.arange(80) // 2 % 4, "train", "test"))
     table.to_csv(root / "labels.csv", index=False)
     overrides = "data.split=part", "strategies=[smote, augment_to_balance, {fn_penalty: {cost: {try: [2, 9]}}}]"
-    before = dr_lab.run(experiment(root, tmp_path / "a"), *overrides).folder.models
+    before = saved(dr_lab.run(experiment(root, tmp_path / "a"), *overrides)).models
 
     table.assign(grade=table.grade.mask(table.part == "test", 2 - table.grade)).to_csv(root / "labels.csv", index=False)
     for image in table.image[table.part == "test"]:
         save(root / f"images/{image}.png", picture(np.random.default_rng(int(image[-4:]) + 500), 2))
-    after = dr_lab.run(experiment(root, tmp_path / "b"), *overrides).folder.models
+    after = saved(dr_lab.run(experiment(root, tmp_path / "b"), *overrides)).models
     assert [(m.model, m.rule, m.calibration) for m in before] == [(m.model, m.rule, m.calibration) for m in after]
 
 
@@ -113,7 +88,7 @@ def test_the_whole_catalogue_fine_tunes_on_equal_budgets(tiny, fits):
     assert results.summary.query("set == 'held_out' and metric == 'positive_auc'").value.min() > 0.75
     sharing = {"smote", "imblearn", "crt", "retrain_head", "svm", "prior_shift", "tau_norm"}
     assert sum(bool(module.encoder) for module in fits) == 1 + len(PARTS) - len(sharing) + 1 + 2
-    steps = results.folder.table("cells.csv").set_index("strategy").steps
+    steps = saved(results).table("cells.csv").set_index("strategy").steps
     assert (steps.drop(list(sharing)) == steps["none"]).all()
 
     cascade = of(results, strategy="two_stage")
@@ -132,20 +107,6 @@ def test_what_does_not_apply_is_skipped_or_refused(tiny):
     assert set(plan_of(tiny, two, "strategies=all").skipped) == {"ordinal", "regression", "two_stage", "cost_matrix"}
     with pytest.raises(DrLabError, match=r"(?s)ordinal: it needs ordered classes.*smote: it needs 41 training images"):
         plan_of(tiny, "data.ordinal=false", "strategies=[ordinal, {smote: {neighbours: 40}}]")
-
-
-def test_a_users_strategy_runs_and_an_edit_is_noticed(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(PARTS, "mine", None)
-    del PARTS["mine"]
-    for power, twin in ((1, "class_weights"), (0, "none")):
-        (tmp_path / "mine.py").write_text(PLUGIN.format(power=power))
-        results = dr_lab.run(
-            tiny, f"plugins={tmp_path / 'mine.py'}", "strategies=[mine, class_weights, {fn_penalty: {cost: 1}}]"
-        )
-        assert probabilities(of(results, strategy="mine")) == pytest.approx(
-            probabilities(of(results, strategy=twin)), abs=1e-6
-        )
-    assert (probabilities(of(results, strategy="fn_penalty")) == probabilities(of(results, strategy="none"))).all()
 
 
 def test_external_and_test_sets_ensembles_and_patients(tiny, tmp_path):
@@ -176,19 +137,19 @@ def test_pretraining_happens_once_and_without_shared_images(tiny, graded, tmp_pa
     shutil.copy(graded / "images/secret0100.png", other / "images/secret0000.png")
     results = dr_lab.run(tiny, f"pretrain={{data: {{root: {other}}}, epochs: 2}}")
     assert [len(module.context.counts) for module in fits if module.encoder] == [2]
-    assert results.folder.record.audit["sets"]["pretrain"]["images"] == 58
+    assert saved(results).record.audit["sets"]["pretrain"]["images"] == 58
     assert not np.allclose(probabilities(results.predictions), probabilities(dr_lab.run(tiny).predictions), atol=1e-3)
 
 
 def test_blends_of_backbones_and_of_runs(tiny, graded, tmp_path):
     small = "{small: {model: small_cnn, weights: random, size: 16}}"
     both = dr_lab.run(tiny, f"backbones=[{{small_cnn: {{weights: random}}}}, {small}]", "blends.mix=[small_cnn, small]")
-    model = next(m.model for m in both.folder.models if (m.backbone, m.strategy, m.fold) == ("mix", "none", 1))
+    model = next(m.model for m in saved(both).models if (m.backbone, m.strategy, m.fold) == ("mix", "none", 1))
     members = [
         probabilities(of(both, backbone=name, strategy="none", fold=1)) for name in ("small_cnn", "small", "mix")
     ]
     assert members[2] == pytest.approx(np.average(members[:2], 0, model.weights))
-    assert len(both.folder.table("backbones.csv").query("metric == 'kappa' and decision == 'tuned'")) == 3
+    assert len(saved(both).table("backbones.csv").query("metric == 'kappa' and decision == 'tuned'")) == 3
 
     second, blend = (
         experiment(graded, tmp_path / "second"),
@@ -205,8 +166,8 @@ def test_a_sweep_chooses_within_each_fold_on_inner_validation(tiny):
     results = dr_lab.run(
         tiny, "sweep.grid={preprocess.size: [16, 32], training.lr: [1e-6, 0.01]}", "evaluation.metric=log_loss"
     )
-    validation = results.folder.table("validation_predictions.parquet").query(
-        "strategy == 'none' and variant != 'best'"
+    validation = (
+        saved(results).table("validation_predictions.parquet").query("strategy == 'none' and variant != 'best'")
     )
     loss = validation.assign(
         loss=-np.log(probabilities(validation)[np.arange(len(validation)), validation.label.astype(int)])
@@ -272,17 +233,6 @@ def test_a_full_disk_keeps_what_was_finished(tiny, monkeypatch, fits):
     assert len(fits) == 4
 
 
-def test_the_cache_is_pruned_without_touching_other_files(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("DR_LAB_CACHE", str(tmp_path))
-    own = save(tmp_path / "images/holiday.png", picture(np.random.default_rng(0)))
-    first = dr_lab.run(tiny).predictions
-    cache(prune_days=1)
-    assert any((tmp_path / "features").iterdir())
-    cache(prune_days=0)
-    assert not any((tmp_path / "features").iterdir()) and list(own.parent.iterdir()) == [own]
-    assert dr_lab.run(tiny, f"output={tmp_path / 'again'}").predictions.equals(first)
-
-
 def test_corrected_external_labels_and_damaged_tables_are_noticed(tiny, tmp_path):
     other = write_dataset(tmp_path / "other", (10, 10, 10), seed=1)
 
@@ -296,11 +246,6 @@ def test_corrected_external_labels_and_damaged_tables_are_noticed(tiny, tmp_path
     assert (reversed_kappa := external_kappa()) < -0.3
     (tmp_path / "run/summary.csv").write_text("spoilt")
     assert external_kappa() == reversed_kappa
-
-
-def test_a_folder_of_the_users_is_not_written_into(tiny, graded):
-    with pytest.raises(DrLabError, match="holds other files"):
-        dr_lab.run(tiny, f"output={graded}")
 
 
 @pytest.mark.parametrize("parts", ["[undersample_ensemble, svm]", "[undersample, smote]"])
@@ -332,18 +277,10 @@ def test_replaced_results_still_report_and_predict(tiny, graded):
     assert dr_lab.report(earlier).summary.equals(summary) and dr_lab.predict(earlier, graded / "images").equals(said)
 
 
-def test_an_edit_to_any_package_changes_the_version_that_reports_are_kept_by(tmp_path):
-    shutil.copytree(Path(dr_lab.__file__).parent, tmp_path / "dr_lab")
-    ask = [sys.executable, "-c", "from dr_lab.base.keys import package_version; print(package_version())"]
-    before = subprocess.check_output(ask, cwd=tmp_path)
-    with (tmp_path / "dr_lab/analysis/statistics.py").open("a") as file:
-        file.write("ALPHA = 0.01")
-    assert subprocess.check_output(ask, cwd=tmp_path) != before
-
-
 def test_the_report_tells_of_mixed_precisions_and_of_a_sweeps_own_backbone(tiny):
     path = dr_lab.run(tiny, "sweep.grid={backbones: [{other: {model: small_cnn, weights: random}}]}").path
     page = (path / "report.html").read_text()
     assert "was frozen" in page and "fine-tuned" not in page and "different precisions" not in page
-    (path / "cells.csv").write_text((path / "cells.csv").read_text().replace("full precision", "bf16 precision", 1))
+    mixed = (path / "cells.csv").read_text().replace("full precision", "bf16 precision", 1)
+    FinishedRun(path).inventory.write_text("cells.csv", mixed)
     assert "different precisions" in (dr_lab.report(path).path / "report.html").read_text()

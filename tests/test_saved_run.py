@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 
 import dr_lab
 from dr_lab.models.spec import networks_in
-from dr_lab.run_folder.folder import RunFolder
-from tests.helpers import probabilities, write_dataset
+from dr_lab.run_folder.finished import FinishedRun
+from tests.helpers import experiment, probabilities, write_dataset
 
 SAVED = Path(__file__).parent / "saved_run"
 COUNTS = (16, 12, 12)
@@ -29,7 +29,7 @@ def write_backbone(path):
 
 @pytest.fixture
 def run(tmp_path):
-    return RunFolder(shutil.copytree(SAVED, tmp_path / "run"))
+    return FinishedRun(shutil.copytree(SAVED, tmp_path / "run"))
 
 
 def test_its_report_is_rebuilt(run):
@@ -48,3 +48,26 @@ def test_its_models_predict_what_they_did(run, tmp_path):
     for strategy, saved in pd.read_csv(SAVED / "predictions.csv").groupby("strategy"):
         again = dr_lab.predict(run.path, [images / f"{image}.png" for image in saved.image], strategy=strategy)
         assert probabilities(again) == pytest.approx(probabilities(saved), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["predictions.csv", "cells.csv", "history.csv", "config.yaml", "models.json", "run.json"]
+)
+@pytest.mark.parametrize("lines", [1, 4])
+def test_a_file_that_lost_its_last_lines_is_named(run, name, lines):
+    content = (run.path / name).read_bytes()
+    (run.path / name).write_bytes(b"".join(content.splitlines(keepends=True)[:-lines]))
+    with pytest.raises(dr_lab.DrLabError, match=name):
+        dr_lab.report(run.path)
+
+
+def test_running_it_again_keeps_its_results_and_the_users_figures(run, tmp_path):
+    (run.path / "figures").mkdir()
+    for name in ("curves_small_cnn.svg", "curves_for_paper.svg"):
+        (run.path / "figures" / name).write_text("before")
+    dr_lab.run(experiment(write_dataset(tmp_path / "data", COUNTS), run.path))
+    [earlier] = (run.path / "earlier").iterdir()
+    assert (earlier / "figures/curves_small_cnn.svg").read_text() == (
+        run.path / "figures/curves_for_paper.svg"
+    ).read_text()
+    assert "two_stage" in set(dr_lab.report(earlier).summary.strategy)

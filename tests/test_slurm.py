@@ -10,7 +10,7 @@ import pytest
 import dr_lab
 from dr_lab import DrLabError
 from dr_lab.launch.slurm import queued_jobs, submitted_jobs
-from dr_lab.run_folder.folder import RunFolder
+from dr_lab.run_folder.finished import FinishedRun
 from tests.helpers import probabilities
 
 needs_slurm = pytest.mark.skipif("DR_LAB_TEST_SLURM" not in os.environ, reason="needs .ci/with-slurm")
@@ -33,7 +33,7 @@ def until(condition, seconds=400):
 
 def assert_equals_local(tiny, tmp_path, *overrides):
     until(lambda: not queued_jobs())
-    folder = RunFolder(Path(tiny["output"]))
+    folder = FinishedRun(Path(tiny["output"]))
     assert set(dr_lab.status(folder.path).state) == {"done"} and (folder.path / "report.html").exists()
     local = dr_lab.run(tiny, *overrides, f"output={tmp_path / 'local'}")
     assert probabilities(folder.table("predictions.csv")) == pytest.approx(probabilities(local.predictions), abs=2e-3)
@@ -44,13 +44,13 @@ def test_a_dry_run_submits_nothing(tiny, cluster, capsys):
     dr_lab.sweep(tiny, "training.accelerator=auto", cluster=cluster, dry_run=True)
     shown = capsys.readouterr().out
     assert shown.index("shared") < shown.index("baselines") < shown.index("strategies") < shown.index("report")
-    assert "gres=gpu:1" in shown and not submitted_jobs(RunFolder(Path(tiny["output"])))
+    assert "gres=gpu:1" in shown and not submitted_jobs(FinishedRun(Path(tiny["output"])))
 
 
 @needs_slurm
 def test_arrays_a_second_launch_and_a_grown_grid(tiny, tmp_path, cluster):
     overrides = FINETUNE, "strategies=prior_shift"
-    folder = RunFolder(Path(tiny["output"]))
+    folder = FinishedRun(Path(tiny["output"]))
     dr_lab.sweep(tiny, *overrides, cluster=cluster)
     first = submitted_jobs(folder)
     assert sum("_" in job for job in set(first.values())) >= 4
@@ -71,7 +71,7 @@ def test_two_ranks_with_a_requeue(tiny, tmp_path, cluster):
         "evaluation.split=holdout",
         "training={epochs: 150, patience: 150, lr: 0.0003}",
     )
-    folder = RunFolder(Path(tiny["output"]))
+    folder = FinishedRun(Path(tiny["output"]))
     dr_lab.sweep(tiny, *overrides, "training.devices=2", cluster=cluster)
     until(lambda: any(folder.path.glob("work/training/*/last.ckpt")))
     assert dr_lab.status(folder.path).state.item() == "running"

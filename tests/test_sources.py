@@ -102,7 +102,7 @@ def test_written_text_is_no_formula_and_reads_back(tmp_path, names):
     write_csv(tmp_path / "t.csv", pd.DataFrame({"image": names, "p_1": 1 / 3}))
     written = [row[0] for row in csv.reader((tmp_path / "t.csv").open(newline=""))]
     assert all(text.lstrip()[:1] not in ("=", "+", "-", "@") or text[1:].isdigit() for text in written)
-    table = read_csv(tmp_path / "t.csv")
+    table = read_csv((tmp_path / "t.csv").read_bytes())
     assert table.image.tolist() == names and (table.p_1 == 1 / 3).all()
 
 

@@ -19,7 +19,7 @@ from dr_lab.config.training import Training
 from dr_lab.data.augmentation import FUNDUS, PLAIN, Augmenter
 from dr_lab.models.hardware import CPU, Hardware
 from dr_lab.training import trainer as training
-from tests.helpers import FINETUNE, QUIET, RESNET, plan_of, probabilities, write_dataset
+from tests.helpers import FINETUNE, QUIET, RESNET, plan_of, probabilities, saved, write_dataset
 
 
 def weights(module):
@@ -130,7 +130,7 @@ def test_patience_conditions_and_the_monitor_choose_the_checkpoint(tiny, tmp_pat
     results = dr_lab.run(
         tiny, "training={epochs: 30, patience: 3, stop_metric: log_loss}", f"monitor={monitor}", "strategies=none"
     )
-    history, cells = (results.folder.table(f"{name}.csv").query("fold == 0") for name in ("history", "cells"))
+    history, cells = (saved(results).table(f"{name}.csv").query("fold == 0") for name in ("history", "cells"))
     eligible = history[history.epoch > 9].set_index("epoch")
     assert cells.kept_epoch.item() == eligible.log_loss.idxmin() and len(history) == min(
         cells.kept_epoch.item() + 3, 30

@@ -14,6 +14,7 @@ import yaml
 import dr_lab
 from dr_lab.commands.sweep import run_variant
 from dr_lab.config.loading import load_experiment
+from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.tracking import tracker
 from dr_lab.tracking.dashboard import workspace
 from dr_lab.training import worker
@@ -39,9 +40,7 @@ def test_without_a_login_runs_are_offline_and_hold_metrics_but_nothing_private(t
 
     logs = {run: next(run.glob("*.wandb")).read_bytes() for run in runs}
     cell = next(run for run, log in logs.items() if b"small_cnn class_weights fold 1 seed 0" in log)
-    saved = (
-        dr_lab.report(tmp_path / "run").folder.table("history.csv").query("strategy == 'class_weights' and fold == 1")
-    )
+    saved = FinishedRun(tmp_path / "run").table("history.csv").query("strategy == 'class_weights' and fold == 1")
     for name in ("kappa", "auc", "sensitivity", "ppv"):
         assert history(cell, f"val/{name}") == pytest.approx(saved[name].tolist())
     assert all(key in logs[cell] for key in (b"held_out/tuned/kappa", b"confusion_matrix", b"roc_table", b"pr_table"))

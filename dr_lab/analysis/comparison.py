@@ -142,6 +142,8 @@ def _cells(
             None,
             *(numbers_of(table[decision], classes) for decision in DECISIONS),
         )
+        if "patient" in table:
+            whole = replace(whole, patients=pd.factorize(table.patient.astype(str), sort=True)[0])
         found: dict[Learner, dict[int, dict[int, Scored]]] = defaultdict(lambda: defaultdict(dict))
         for key, rows in sorted(table.groupby(CELL, observed=True).indices.items(), key=lambda item: item[1][0]):
             cell = whole[rows]

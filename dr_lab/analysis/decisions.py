@@ -22,6 +22,8 @@ Objective = Callable[[np.ndarray], np.ndarray]
 def decide(probabilities: np.ndarray, rule: np.ndarray, classes: Classes) -> np.ndarray:
     """`rule` holds cut points on the expected grade (for two classes, on the positive one's probability),
     or for unordered classes an offset for each log probability."""
+    if not (np.isfinite(probabilities).all() and np.isfinite(rule).all()):
+        raise DrLabError("A probability or threshold is not a finite number, so nothing can be decided from it.")
     if classes.ordered:
         return np.argsort(classes.severity)[np.searchsorted(rule, probabilities @ classes.severity, "right")]
     return (log_of(probabilities) + rule).argmax(1)
@@ -34,20 +36,36 @@ def objective_name(metrics: Metrics) -> str:
 
 def check_aim(metrics: Metrics) -> None:
     aim, classes, name = metrics.evaluation.decision, metrics.classes, objective_name(metrics)
-    terms = [term for term in metrics.evaluation.score if term in metrics.of_decisions] if name == "score" else [name]
-    if len(terms) == 1 and terms[0].split("[")[0].removesuffix("_at_prevalence") in ONE_SIDED:
-        other = {"sensitivity": aim.specificity, "specificity": aim.sensitivity}.get(terms[0])
-        if not (other or aim.cut_points or (terms[0] in ("ppv", "npv") and (aim.sensitivity or aim.specificity))):
-            raise DrLabError(
-                f"evaluation.metric: {terms[0]} alone is no objective, since one extreme threshold always wins it. "
-                "Use balanced_accuracy or f1, or hold the other side with evaluation.decision, "
-                "such as {specificity: 0.9}."
-            )
+    weights = metrics.evaluation.score if name == "score" else {name: 1}
+    terms = {term: weight for term, weight in weights.items() if term in metrics.of_decisions}
+    if not aim.cut_points and _is_one_sided(terms, metrics):
+        what = f"evaluation.score: a sum of {', '.join(terms)}" if name == "score" else f"evaluation.metric: {name}"
+        raise DrLabError(
+            f"{what} alone is no objective, since one extreme threshold always wins it. Count both kinds of error, "
+            "as balanced_accuracy, f1 or a score of {sensitivity: 2, specificity: 1} do, "
+            "or hold the other side with evaluation.decision, such as {specificity: 0.9}."
+        )
     if aim.cut_points and (not classes.ordered or len(aim.cut_points) != len(classes) - 1):
         raise DrLabError("evaluation.decision.cut_points needs ordered classes, and one cut between each two.")
     edges = np.count_nonzero(np.diff(classes.is_positive))
     if (aim.sensitivity or aim.specificity or aim.cost_ratio) and classes.ordinal and edges > 1:
         raise DrLabError("evaluation.decision needs the positive grades to lie at one end. Change data.positive.")
+
+
+def _is_one_sided(terms: dict[str, float], metrics: Metrics) -> bool:
+    """A rate rewards deciding some classes more often. Sensitivity and NPV reward those that they are about,
+    specificity and PPV the others. It is no objective if some class is rewarded by all terms, or by none."""
+    aim, classes, rewarded = metrics.evaluation.decision, metrics.classes, []
+    held = {rate: 1.0 for rate in ONE_SIDED[:2] if getattr(aim, rate)}
+    for term, weight in (*terms.items(), *held.items()):
+        rate, bracket, scope = term.partition("[")
+        rate = rate.removesuffix("_at_prevalence")
+        if weight > 0 and (rate not in ONE_SIDED or (held and rate in ONE_SIDED[2:])):
+            return False
+        if weight and rate in ONE_SIDED:
+            about = np.array(classes.names) == scope[:-1] if bracket else classes.is_positive
+            rewarded.append(about if (rate in ("sensitivity", "npv")) == (weight > 0) else ~about)
+    return not rewarded or bool(np.all(rewarded, 0).any() or not np.any(rewarded, 0).all())
 
 
 def describe_aim(metrics: Metrics) -> str:

@@ -14,11 +14,12 @@ DECISIONS = ("argmax", "tuned")
 class Scored:
     classes: Classes
     labels: np.ndarray
-    groups: np.ndarray
+    groups: np.ndarray  # patients who share a picture are one group, and intervals treat them as one
     probabilities: np.ndarray
     recalibrated: np.ndarray | None
     argmax: np.ndarray
     tuned: np.ndarray
+    patients: np.ndarray | None = None  # where they are not simply the groups
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -29,17 +30,24 @@ class Scored:
         sums = np.eye(len(classes))[into]
         recalibrated = None if self.recalibrated is None else self.recalibrated @ sums
         return Scored(
-            classes, labels, self.groups, self.probabilities @ sums, recalibrated, into[self.argmax], into[self.tuned]
+            classes,
+            labels,
+            self.groups,
+            self.probabilities @ sums,
+            recalibrated,
+            into[self.argmax],
+            into[self.tuned],
         )
 
     def by_patient(self) -> Self:
         """A patient is as ill as their worst image, in truth and in prediction."""
         severity = self.classes.severity
         risk = self.probabilities @ severity
+        patients = self.groups if self.patients is None else self.patients
 
         def worst(values: np.ndarray) -> np.ndarray:
-            order = np.lexsort((risk, values, self.groups))
-            return order[np.diff(self.groups[order], append=-1) != 0]
+            order = np.lexsort((risk, values, patients))
+            return order[np.diff(patients[order], append=-1) != 0]
 
         chosen = {name: getattr(self, name) for name in ("labels", *DECISIONS)}
         return replace(self[worst(risk)], **{name: values[worst(severity[values])] for name, values in chosen.items()})

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from dr_lab.audit.shortcuts import FOLDS, MOST_IMAGES, find_shortcuts
-from dr_lab.base.csvs import write_csv
-from dr_lab.base.files import cache_folder, write_json
-from dr_lab.base.keys import code_version, key_of
+from dr_lab.base.cache import cached
+from dr_lab.base.keys import key_of
+from dr_lab.base.versions import versions_of
 from dr_lab.config.experiment import MAIN
 from dr_lab.data.dataset import Dataset
 
@@ -25,7 +25,9 @@ def audit(dataset: Dataset) -> dict[str, Any]:
         sets[name] = {
             "images": len(rows),
             "groups": rows.group.nunique(),
+            "patients": rows.patient.nunique(),
             "has_patients": manifest.has_patients,
+            "ids_in_other_sets": manifest.ids_in_other_sets,
             "counts": {label: int((rows.label == label).sum()) for label in manifest.classes.names},
             "left_out": Counter(reason for _, reason in manifest.left_out),
         }
@@ -56,12 +58,14 @@ def doubtful_images(dataset: Dataset) -> pd.DataFrame:
     return dataset.rows.assign(problem=problem).loc[problem != "", ["set", "image", "problem"]]
 
 
-def save_lists(dataset: Dataset, folder: Path) -> None:
+def audit_lists(dataset: Dataset) -> dict[str, pd.DataFrame]:
+    """By the name of their file."""
     left_out = [(name, *row) for name, manifest in dataset.manifests.items() for row in manifest.left_out]
-    duplicates = dataset.duplicates.drop(columns="path").assign(identical=dataset.duplicates.identical >= 0)
-    write_csv(folder / "audit" / "duplicates.csv", duplicates)
-    write_csv(folder / "audit" / "doubtful.csv", doubtful_images(dataset))
-    write_csv(folder / "audit" / "left_out.csv", pd.DataFrame(left_out, columns=["set", "image", "reason"], dtype=str))
+    return {
+        "duplicates.csv": dataset.duplicates.drop(columns="path").assign(identical=dataset.duplicates.identical >= 0),
+        "doubtful.csv": doubtful_images(dataset),
+        "left_out.csv": pd.DataFrame(left_out, columns=["set", "image", "reason"], dtype=str),
+    }
 
 
 def _shortcuts(dataset: Dataset) -> list[dict]:
@@ -70,11 +74,11 @@ def _shortcuts(dataset: Dataset) -> list[dict]:
     if rows.group.nunique() < FOLDS:
         return []
     inputs = rows[["key", "content", "target", "group"]].to_numpy().tolist(), vars(dataset.classes)
-    path = (
-        cache_folder("audits")
-        / f"{key_of(inputs, code_version('dr_lab.audit.shortcuts', 'dr_lab.data.fingerprints'))}.json"
-    )
-    if not path.exists():
+
+    def measure(path: Path) -> None:
         facts = dataset.cache.facts(rows.key.tolist(), ["size", "outline", "border"])
-        write_json(path, find_shortcuts(facts, rows.target.to_numpy(), rows.group.to_numpy(), dataset.classes))
-    return json.loads(path.read_bytes())
+        found = find_shortcuts(facts, rows.target.to_numpy(), rows.group.to_numpy(), dataset.classes)
+        path.write_text(json.dumps(found))
+
+    key = key_of(inputs, versions_of("images", "shortcuts", "metrics"))
+    return json.loads(cached("audits", f"{key}.json", measure).read_bytes())

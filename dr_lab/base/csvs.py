@@ -8,12 +8,10 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from dr_lab.base.files import atomic
-
 ROWS_FOR_ARROW = 100_000
 TEXT_COLUMNS = (
     *("variant", "backbone", "strategy", "set", "image", "group", "label", "argmax", "tuned"),
-    *("positive", "prediction", "metric", "against", "data", "settings", "fit"),
+    *("positive", "prediction", "metric", "against", "data", "settings", "fit", "patient"),
 )
 # A plain number, such as the class -1, is no formula and stays as it is.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")
@@ -21,16 +19,17 @@ _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)'*\s*[=+\-@\t\r]")
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     safe = _map_text(table, lambda text: "'" + text if _FORMULA.match(text) else text)
-    with atomic(path) as partial:
-        if len(safe) > ROWS_FOR_ARROW:  # ten times as fast, but it puts quotes around all text
-            csv.write_csv(pa.Table.from_pandas(safe, preserve_index=False), partial)
-        else:
-            safe.to_csv(partial, index=False)
+    if len(safe) > ROWS_FOR_ARROW:  # ten times as fast, but it puts quotes around all text
+        csv.write_csv(pa.Table.from_pandas(safe, preserve_index=False), path)
+    else:
+        safe.to_csv(path, index=False)
 
 
-def read_csv(path: Path) -> pd.DataFrame:
+def read_csv(content: bytes) -> pd.DataFrame:
     text = csv.ConvertOptions(column_types=dict.fromkeys(TEXT_COLUMNS, pa.dictionary(pa.int32(), pa.string())))
-    table = csv.read_csv(path, convert_options=text, parse_options=csv.ParseOptions(newlines_in_values=True))
+    table = csv.read_csv(
+        pa.BufferReader(content), convert_options=text, parse_options=csv.ParseOptions(newlines_in_values=True)
+    )
     return _map_text(table.to_pandas(), lambda text: text[1:] if text[:1] == "'" and _FORMULA.match(text) else text)
 
 

@@ -2,10 +2,22 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class DrLabError(Exception):
     """A message that names the cause and the mend."""
+
+
+class DamagedFileError(DrLabError):
+    """One of dr-lab's own files is not as dr-lab wrote it."""
+
+    def __init__(self, path: Path, mend: str = "Restore it from a copy, or run the experiment again.") -> None:
+        super().__init__(path, mend)
+        self.path, self.mend = path, mend
+
+    def __str__(self) -> str:
+        return f"{self.path} is {'damaged or was edited' if self.path.exists() else 'missing'}. {self.mend}"
 
 
 class ListedError(DrLabError):

@@ -4,11 +4,18 @@ import contextlib
 import errno
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from dr_lab.base.errors import DrLabError, ListedError
-from dr_lab.base.files import cache_folder, write_text
 
 ROWS_SHOWN = 100
+
+
+def _saved(text: str) -> Path:
+    from dr_lab.base.cache import cached
+    from dr_lab.base.keys import key_of
+
+    return cached("errors", f"{key_of(text)}.txt", lambda path: path.write_text(text, errors="replace"))
 
 
 @contextlib.contextmanager
@@ -18,8 +25,7 @@ def exit_on_error() -> Iterator[None]:
     except ListedError as error:
         message = error.text(ROWS_SHOWN)
         if message != str(error):
-            write_text(path := cache_folder() / "last_error.txt", str(error))
-            message += f"\nThe whole list is in {path}"
+            message += f"\nThe whole list is in {_saved(str(error))}"
         sys.exit(f"Error: {message}")
     except DrLabError as error:
         sys.exit(f"Error: {error}")

@@ -1,20 +1,9 @@
-"""Where dr-lab keeps things, and how it writes them."""
+"""Writes a file whole or not at all."""
 
 import contextlib
-import json
-import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-
-import platformdirs
-
-
-def cache_folder(*parts: str) -> Path:
-    folder = Path(os.environ.get("DR_LAB_CACHE") or platformdirs.user_cache_dir("dr-lab"), *parts)
-    folder = folder.expanduser().absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 @contextlib.contextmanager
@@ -36,7 +25,3 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
-
-
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=1, ensure_ascii=False))

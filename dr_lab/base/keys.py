@@ -1,9 +1,6 @@
 """Hashes that name a product by what it depends on, and the seeds derived from them."""
 
-import ast
-import functools
 import hashlib
-import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -39,20 +36,3 @@ def _plain(value: object) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     raise TypeError(f"{type(value)} cannot be part of a key")
-
-
-@functools.cache
-def code_version(*modules: str) -> str:
-    """Changes when the modules' code does, so that an edit never reuses a stale result.
-
-    Comments and layout do not count.
-    """
-    files = [getattr(importlib.util.find_spec(module), "origin", "") for module in modules]
-    return key_of([ast.unparse(ast.parse(Path(file).read_bytes())) for file in files])
-
-
-@functools.cache
-def package_version() -> str:
-    """Changes with any file of dr-lab."""
-    files = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".html"))
-    return key_of([digest(path.read_bytes()) for path in sorted(files)])

@@ -1,17 +1,14 @@
 """Writes the finished cells into the run folder's tables and records."""
 
-import platform
-from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
 from pydantic import TypeAdapter
 
 from dr_lab.analysis.comparison import Question, TwoLabels
-from dr_lab.audit.findings import audit, save_lists
-from dr_lab.base.csvs import write_csv
-from dr_lab.base.files import atomic, write_text
-from dr_lab.base.keys import key_of
+from dr_lab.audit.findings import audit, audit_lists
+from dr_lab.base.checksums import Checksum
+from dr_lab.base.versions import all_packages
 from dr_lab.collecting.blends import blends
 from dr_lab.collecting.outcomes import Outcome, complete_outcomes
 from dr_lab.collecting.tables import over_folds, predictions_table
@@ -19,43 +16,39 @@ from dr_lab.collecting.variants import best_variants, can_choose_variant
 from dr_lab.config.experiment import MAIN, TRAINING, VALIDATION
 from dr_lab.config.variants import BEST
 from dr_lab.config.yaml_files import dump_experiment
+from dr_lab.models.spec import weights_in
 from dr_lab.planning.plan import Plan
-from dr_lab.run_folder.folder import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE
-from dr_lab.run_folder.records import RunRecord, SavedModel
-from dr_lab.strategies import Ensemble, Strategy
-
-PACKAGES = (
-    *("dr-lab", "torch", "pytorch-lightning", "timm", "albumentations", "opencv-python-headless"),
-    *("imbalanced-learn", "torchmetrics", "scikit-learn", "numpy", "pandas"),
-)
+from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
+from dr_lab.run_folder.records import FitSettings, RunRecord, SavedModel
+from dr_lab.strategies import Ensemble
 
 
 def collect(plan: Plan) -> bool:
-    """False if no learner is complete yet."""
-    outcomes, path = complete_outcomes(plan), plan.folder.path
-    if not outcomes:
+    """False if no learner is complete yet. The caller holds the lock on the results."""
+    if not (outcomes := complete_outcomes(plan)):
         return False
     outcomes += blends(plan, outcomes)
     if can_choose_variant(plan):
         outcomes += best_variants(outcomes)
-    plan.folder.set_results_aside()
     blocks = [(x, name, x.place.fold, name, p, x.rule) for x in outcomes for name, p in x.probabilities.items()]
     blocks += over_folds(outcomes)
-    write_csv(
-        path / SCORED_TABLE, predictions_table([block for block in blocks if block[1] not in (TRAINING, VALIDATION)])
-    )
+    record, run = _record(plan, outcomes), FinishedRun(plan.folder.path)
+
+    run.set_results_aside()
+    run.write_table(SCORED_TABLE, predictions_table([x for x in blocks if x[1] not in (TRAINING, VALIDATION)]))
     for name, role in ((VALIDATION_TABLE, VALIDATION), (TRAINING_TABLE, TRAINING)):
-        with atomic(path / name) as partial:
-            predictions_table([block for block in blocks if block[1] == role]).to_parquet(partial, index=False)
-    write_csv(path / "cells.csv", pd.DataFrame(map(_cell_row, outcomes)))
+        run.write_table(name, predictions_table([block for block in blocks if block[1] == role]))
+    run.write_table("cells.csv", pd.DataFrame(map(_cell_row, outcomes)))
     epochs = [
         x.place.model_dump() | {"fit": fit.name} | row for x in outcomes for fit in x.record.fits for row in fit.history
     ]
-    write_csv(path / "history.csv", pd.DataFrame(epochs))
-    write_text(path / "models.json", TypeAdapter(list[SavedModel]).dump_json([x.saved for x in outcomes]).decode())
-    save_lists(plan.first.dataset, path)
-    write_text(path / "config.yaml", dump_experiment(plan.resolved))
-    write_text(path / "run.json", _record(plan).model_dump_json(indent=1))
+    run.write_table("history.csv", pd.DataFrame(epochs))
+    for name, table in audit_lists(plan.first.dataset).items():
+        run.write_table(f"audit/{name}", table)
+    models = TypeAdapter(list[SavedModel]).dump_json([outcome.saved for outcome in outcomes])
+    run.inventory.write_text("models.json", models.decode())
+    run.inventory.write_text("config.yaml", dump_experiment(plan.resolved))
+    run.inventory.write_text("run.json", record.model_dump_json(indent=1))
     return True
 
 
@@ -73,7 +66,24 @@ def _cell_row(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _record(plan: Plan) -> RunRecord:
+def _fit_settings(outcomes: list[Outcome]) -> list[FitSettings]:
+    """Each distinct one, as the fits themselves recorded it."""
+    found = (
+        FitSettings(backbone=x.place.backbone, spec=x.study.specs[x.place.backbone], schedule=fit.schedule)
+        for x in outcomes
+        for fit in (x.record.pretraining, *x.record.fits)
+        if fit and fit.schedule
+    )
+    return list({settings.model_dump_json(): settings for settings in found}.values())
+
+
+def _weights(plan: Plan, outcomes: list[Outcome]) -> dict[str, str]:
+    known = {plan.folder.path / name: checksum for x in outcomes for name, checksum in x.record.files.items()}
+    paths = {key: plan.folder.weights(key) for outcome in outcomes for key in weights_in(outcome.record.model)}
+    return {key: (known.get(path) or Checksum.of(path)).digest for key, path in paths.items()}
+
+
+def _record(plan: Plan, outcomes: list[Outcome]) -> RunRecord:
     study, dataset = plan.first, plan.first.dataset
     classes = dataset.classes
     contenders = {cell.contender.name: cell.contender for cell in plan.cells}
@@ -89,7 +99,6 @@ def _record(plan: Plan) -> RunRecord:
         },
         {name: healthy for name, part in ensembles.items() if part and (healthy := part.healthy_class(classes))},
     )
-    job = study.job(Strategy(), *next(iter(study.splits.by_fold_and_seed)))
     facts = {
         "split": study.splits.method,
         "folds": study.splits.fold_names,
@@ -97,19 +106,20 @@ def _record(plan: Plan) -> RunRecord:
         "label_column": study.experiment.data.label or dataset.manifests[MAIN].layout.label,
         "test_images": len(study.splits.test),
         "steps": [name for name, _ in dataset.cache.recipe.steps],
-        "augmentation": study.experiment.augmentation,
         "trials": max(len(contender.trials) for contender in contenders.values()),
-        "schedules": {name: s.schedule(job, s.finetunes).model_dump() for name, s in study.settings.items()},
         "variants": list(plan.studies),
     }
-    main = dataset.rows.iloc[dataset.rows_of(MAIN)]
+    packages = all_packages(outcome.record.packages for outcome in outcomes)
     return RunRecord(
         question=question,
-        data_fingerprint=key_of(main.key.tolist(), main.label.tolist(), main.group.tolist()),
-        packages={"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
+        data_fingerprint=dataset.fingerprint,
+        packages={name: ", ".join(numbers) for name, numbers in packages.items()},
         backbones=study.specs,
         facts=facts,
         audit=audit(dataset),
         skipped=plan.skipped,
         missing=[str(cell.place) for cell in plan.cells if not plan.folder.is_done(cell.key)],
+        fits=_fit_settings([outcome for outcome in outcomes if outcome.place.variant == question.variant]),
+        weights=_weights(plan, outcomes),
+        experiment=plan.resolved,
     )

@@ -9,11 +9,24 @@ import numpy as np
 from dr_lab.analysis.calibration import fit_calibration
 from dr_lab.analysis.comparison import Learner
 from dr_lab.analysis.decisions import fit_rule
+from dr_lab.base.checksums import read_record
+from dr_lab.base.keys import key_of
 from dr_lab.config.experiment import HELD_OUT, VALIDATION
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.planning.study import Study
 from dr_lab.run_folder.folder import RunFolder
 from dr_lab.run_folder.records import CellRecord, Place, SavedModel
+
+
+def made_from(cell: Cell) -> dict[str, str]:
+    """What must agree for two cells' predictions to be blended. Their backbones and preprocessing may differ."""
+    study, trials = cell.study, cell.contender.trials
+    return {
+        "image files": study.dataset.files_digest,
+        "labels": key_of([study.labels[rows] for rows in cell.scored.values()]),
+        "strategy options": key_of([trial.options for trial in trials]),
+        "strategy code": key_of([trial.code_version for trial in trials]),
+    }
 
 
 @dataclass(frozen=True)
@@ -22,15 +35,14 @@ class Outcome:
     study: Study
     probabilities: dict[str, np.ndarray]  # by set
     record: CellRecord
+    made_from: dict[str, str]
 
     @classmethod
     def load(cls, cell: Cell, folder: RunFolder) -> "Outcome":
         saved, scored = folder.cell(cell.key), cell.scored
         ends = np.cumsum([len(rows) for rows in scored.values()])[:-1]
         probabilities = dict(zip(scored, np.split(np.load(saved / "probabilities.npy"), ends), strict=True))
-        return cls(
-            cell.place, cell.study, probabilities, CellRecord.model_validate_json((saved / "cell.json").read_bytes())
-        )
+        return cls(cell.place, cell.study, probabilities, read_record(saved / "cell.json", CellRecord), made_from(cell))
 
     @property
     def learner(self) -> Learner:
@@ -56,6 +68,7 @@ class Outcome:
             rule=self.rule.tolist(),
             calibration=fit_calibration(*self.on(VALIDATION)).tolist(),
             held_out_auc=self.study.metrics.ranking(labels, probabilities, np.ones((1, len(labels))))["auc"][0],
+            made_from=self.made_from,
         )
 
     def moved(self, **place: str) -> "Outcome":

@@ -36,7 +36,9 @@ def predictions_table(blocks: list[Block]) -> pd.DataFrame:
     """Built from codes, since millions of rows repeat a few thousand names."""
     datasets = {id(block[0].study.dataset): block[0].study.dataset for block in blocks}
     starts = dict(zip(datasets, np.cumsum([0, *(len(dataset.rows) for dataset in datasets.values())]), strict=False))
-    images = pd.concat([dataset.rows[["image", "group", "label"]] for dataset in datasets.values()]).astype("category")
+    images = pd.concat([dataset.rows[["image", "group", "label", "patient"]] for dataset in datasets.values()]).astype(
+        "category"
+    )
     rows = np.concatenate([starts[id(x.study.dataset)] + x.rows[source] for x, _, _, source, _, _ in blocks])
     places = pd.DataFrame([x.place.model_dump() | {"fold": fold, "set": name} for x, name, fold, *_ in blocks])
     places = places.astype(dict.fromkeys(("variant", "backbone", "strategy", "set"), "category"))[[*CELL, "set"]]
@@ -47,6 +49,9 @@ def predictions_table(blocks: list[Block]) -> pd.DataFrame:
     columns = {f"p_{name}": probabilities[:, number] for number, name in enumerate(classes.names)}
     for name, numbers in (("argmax", probabilities.argmax(1)), ("tuned", tuned)):
         columns[name] = pd.Categorical.from_codes(numbers, classes.names)
+    patients = images.pop("patient")
+    if blocks[0][0].study.experiment.evaluation.per_patient:
+        columns["patient"] = patients.array.take(rows)
     repeated = places.take(np.repeat(np.arange(len(blocks)), [len(block[4]) for block in blocks]))
     return pd.concat(
         [part.reset_index(drop=True) for part in (repeated, images.take(rows), pd.DataFrame(columns))], axis=1

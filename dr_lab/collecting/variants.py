@@ -14,11 +14,14 @@ from dr_lab.planning.study import Study
 
 
 def can_choose_variant(plan: Plan) -> bool:
-    """Only if the variants hold out the same images; else one's validation rows are another's held-out rows."""
+    """Only if the variants hold out the same images, with the same labels.
+
+    Else one's validation rows are another's held-out rows, or they answer different questions.
+    """
 
     def held_out(study: Study) -> dict[tuple[int, int], list[str]]:
-        rows = study.dataset.rows
-        return {key: rows.key.iloc[split.held_out].tolist() for key, split in study.splits.by_fold_and_seed.items()}
+        rows = study.dataset.rows.key + study.dataset.rows.label
+        return {key: rows.iloc[split.held_out].tolist() for key, split in study.splits.by_fold_and_seed.items()}
 
     distinct = list({id(study.splits): study for study in plan.studies.values()}.values())
     return len(plan.studies) > 1 and all(held_out(study) == held_out(distinct[0]) for study in distinct[1:])

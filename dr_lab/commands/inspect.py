@@ -7,14 +7,15 @@ from dr_lab.commands import Source
 from dr_lab.config.loading import load_experiment
 from dr_lab.config.variants import variants_of
 from dr_lab.planning.study import Studies
+from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.run_folder.folder import RunFolder
 
 
 def inspect(experiment: Source, *overrides: str) -> dict[str, Any]:
     """Audits the experiment's data, and writes inspect.html in its run folder."""
-    from dr_lab.audit.findings import audit, save_lists
+    from dr_lab.audit.findings import audit, audit_lists
     from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
-    from dr_lab.reporting.inspection import fold_sheet, write_inspection
+    from dr_lab.reporting.inspection import fold_sheet, inspection_page
 
     settings = load_experiment(experiment, overrides)
     RunFolder(settings.output).check_is_ours()
@@ -25,7 +26,11 @@ def inspect(experiment: Source, *overrides: str) -> dict[str, Any]:
     folds.show()
     shortcut_sheet(findings).show()
     say("\n".join(audit_sentences(findings)))
-    save_lists(dataset, settings.output)
-    write_inspection(path, study.experiment, dataset, folds, findings)
-    say(f"\nPage: {path}")
+    with FinishedRun.locked(settings.output) as folder:
+        # A finished run's lists belong to its report, and this may be other data.
+        lists = "inspect_audit" if (folder.path / "run.json").exists() else "audit"
+        for name, table in audit_lists(dataset).items():
+            folder.write_table(f"{lists}/{name}", table)
+        folder.inventory.write_text(path.name, inspection_page(study.experiment, dataset, folds, findings, lists))
+    say(f"\nPage: {path}\nLists: {settings.output / lists}")
     return findings

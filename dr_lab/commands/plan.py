@@ -8,6 +8,7 @@ from dr_lab.commands import Source
 from dr_lab.config.loading import load_experiment
 from dr_lab.planning.footprint import footprint
 from dr_lab.planning.plan import make_plan
+from dr_lab.planning.retraining import reasons_to_retrain
 
 
 def plan(experiment: Source, *overrides: str) -> pd.DataFrame:
@@ -34,5 +35,7 @@ def plan(experiment: Source, *overrides: str) -> pd.DataFrame:
     for name, reason in made.skipped.items():
         say(f"Skipping {name}: {reason}.")
     say(f"{counted(len(cells), 'cell')}, {cells.done.sum()} done, in {folder.path}")
+    for sentence in reasons_to_retrain(made, made.pending()):
+        say(sentence)
     say(f"Disk: about {work.run_bytes / 1e6:,.0f} MB for the run, {work.cache_bytes / 1e6:,.0f} MB of cache.")
     return cells

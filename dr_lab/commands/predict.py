@@ -12,14 +12,15 @@ from dr_lab.analysis.metrics import direction
 from dr_lab.base.console import say
 from dr_lab.base.csvs import write_csv
 from dr_lab.base.errors import DrLabError, suggestion
+from dr_lab.base.inventory import INVENTORY_SUFFIX, Inventory
 from dr_lab.base.keys import key_of
 from dr_lab.config.experiment import HELD_OUT
 from dr_lab.config.training import Training
 from dr_lab.data.cache import ImageCache, Images
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.sources.new_images import list_new_images
-from dr_lab.models.spec import Network, networks_in
-from dr_lab.run_folder.folder import RESULT_FILES, RunFolder
+from dr_lab.models.spec import Network, networks_in, weights_in
+from dr_lab.run_folder.finished import RESULT_FILES, FinishedRun
 from dr_lab.run_folder.records import SavedModel, chosen_folds
 
 
@@ -36,12 +37,10 @@ def predict(
     cpu: bool = False,
 ) -> pd.DataFrame:
     """Takes files, folders or a table of ids. An image that cannot be read gets its reason in `error`."""
-    folder = RunFolder(Path(run_dir))
+    folder = FinishedRun(Path(run_dir))
     classes, models = folder.record.question.classes, _choose(folder, strategy, backbone, fold, seed)
     inputs = [Path(path) for path in ([images] if isinstance(images, str | Path) else images)]
-    taken = [*inputs, *(folder.path / name for name in RESULT_FILES)]
-    if out and (Path(out).is_dir() or Path(out).resolve() in map(Path.resolve, taken)):
-        raise DrLabError(f"--out {out} is a folder, an input or one of the run's own files. Name a new file.")
+    inventory = _output_inventory(Path(out), folder, inputs) if out else None
     table, id_column = list_new_images(inputs, folder.experiment.data.image)
     first, folds = models[0], ", ".join(str(model.fold) for model in models)
     say(f"{first.backbone}, {first.strategy}, seed {first.seed}, fold(s) {folds}")
@@ -59,16 +58,30 @@ def predict(
     for prefix, values in (("p", mean), ("calibrated", calibrated)):
         columns |= {f"{prefix}_{name}": values[:, number] for number, name in enumerate(classes.names)}
     result = table[["image"]].join(pd.DataFrame(columns, scored)).join(table.error)
-    if out:
+    if out and inventory:
         label = folder.record.facts["label_column"] or "prediction"
         written = result[["image", "prediction"]].set_axis([id_column, label], axis=1) if submission else result
-        write_csv(Path(out), written)
+        with inventory.writing(Path(out).name) as path:
+            write_csv(path, written)
         say(f"{len(scored):,} of {len(table):,} images scored: {out}")
     return result
 
 
+def _output_inventory(out: Path, folder: FinishedRun, inputs: list[Path]) -> Inventory:
+    """A hidden file beside the output, by which the next call knows that it may replace it."""
+    inventory = Inventory(out.with_name(f".{out.name}{INVENTORY_SUFFIX}")) if out.name else None
+    taken = [*inputs, *(folder.path / name for name in RESULT_FILES)]
+    if not inventory or out.is_dir() or out.resolve() in map(Path.resolve, taken):
+        raise DrLabError(f"--out {out} is a folder, an input or one of the run's own files. Name a new file.")
+    if out.exists() and not inventory.is_intact(out.name):
+        with out.open("rb") as file:  # predictions that were edited, or made by an older dr-lab, are kept aside
+            if not file.read(30).replace(b'"', b"").startswith(b"image,prediction,p_"):
+                raise DrLabError(f"--out {out} exists, and is not as dr-lab wrote it. Name a new file, or delete it.")
+    return inventory
+
+
 def _choose(
-    folder: RunFolder, strategy: str | None, backbone: str | None, fold: int | None, seed: int | None
+    folder: FinishedRun, strategy: str | None, backbone: str | None, fold: int | None, seed: int | None
 ) -> list[SavedModel]:
     question, summary = folder.record.question, folder.table("summary.csv")
     models = [model for model in folder.models if model.variant == question.variant]
@@ -79,6 +92,8 @@ def _choose(
         models = [model for model in models if wanted in (None, getattr(model, key))]
     primary = summary[(summary.variant == question.variant) & (summary.set == HELD_OUT) & (summary.decision == "tuned")]
     values = primary[primary.metric == question.metric].set_index(["backbone", "strategy"]).value.to_dict()
+    if not all((model.backbone, model.strategy) in values for model in models):
+        raise folder.damaged("summary.csv")
     first = max(
         models, key=lambda m: np.nan_to_num(direction(question.metric) * values[m.backbone, m.strategy], nan=-np.inf)
     )
@@ -86,16 +101,15 @@ def _choose(
     return [folds[place] for place in chosen_folds(folds, folder.experiment.inference.folds)]
 
 
-def _probabilities(folder: RunFolder, models: list[SavedModel], table: pd.DataFrame, cpu: bool) -> list[np.ndarray]:
+def _probabilities(folder: FinishedRun, models: list[SavedModel], table: pd.DataFrame, cpu: bool) -> list[np.ndarray]:
     """Of the readable images, for each model. Fills in the others' `error`."""
     from dr_lab.models.features import Banks
     from dr_lab.models.hardware import Hardware
     from dr_lab.models.inference import probabilities
 
     networks = [network for model in models for network in networks_in(model.model)]
-    for path in (folder.weights(key) for network in networks for key in (network.backbone, network.head)):
-        if not path.is_file():
-            raise DrLabError(f"{path} is missing. Copy the whole run folder, with its weights/.")
+    for key in {key for model in models for key in weights_in(model.model)}:
+        folder.checked_weights(key)
 
     def view(network: Network) -> str:
         return key_of(network.preprocess, network.spec.size)
@@ -104,10 +118,10 @@ def _probabilities(folder: RunFolder, models: list[SavedModel], table: pd.DataFr
     for cache in caches.values():
         table["key"], broken = cache.ingest(table.path.tolist())
         table["error"] = table.error.mask(table.error == "", table.path.map(lambda path, b=broken: b.get(path, "")))
-    keys = table.key[table.error == ""].tolist()
+    keys, paths = (table.loc[table.error == "", column].tolist() for column in ("key", "path"))
     if not keys:
         return [np.empty((0, len(folder.record.question.classes)))] * len(models)
-    images: dict[str, Images] = {name: cache.images(keys) for name, cache in caches.items()}
+    images: dict[str, Images] = {name: cache.images(keys, paths) for name, cache in caches.items()}
     trained = folder.experiment.training
     where = Training(accelerator="cpu" if cpu or trained.accelerator == "cpu" else "auto", precision=trained.precision)
     banks = Banks(folder.weights, Hardware.for_training(where))

@@ -1,82 +1,100 @@
 """`report`, and the end of every run: tables, report and W&B summary."""
 
-import json
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from dr_lab.analysis.comparison import Comparison
-from dr_lab.base import team
+from dr_lab.base.checksums import Checksum, record_or_none, write_record
 from dr_lab.base.console import counted, say, show_table
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import write_json
-from dr_lab.base.keys import key_of, package_version
+from dr_lab.base.keys import digest, key_of
+from dr_lab.base.versions import VERSIONS, installed
+from dr_lab.collecting.other_runs import members_from_other_runs
 from dr_lab.config.yaml_files import dump_experiment
 from dr_lab.launch.ticket import raise_if_failed
 from dr_lab.planning.plan import Plan
 from dr_lab.reporting.results import Results, analyse
-from dr_lab.run_folder.folder import SCORED_TABLE, RunFolder
+from dr_lab.run_folder.finished import SCORED_TABLE, FinishedRun
 from dr_lab.tracking.tracker import Tracker
 
-STAMP = "reported.json"
+LAST_REPORT = "reported.json"
+
+
+class LastReport(BaseModel):
+    """So that a finished run can show its answer again at once."""
+
+    key: str
+    run_json: str  # the digest of the results that it is about
+    shown: dict
 
 
 def report(run_dir: str | Path) -> Results:
     """Rebuilds the tables and the report from the saved predictions alone."""
-    folder = RunFolder(Path(run_dir))
-    last = _last_report(folder)
-    _, shown = _publish(folder)
-    if last:  # or the next run would take the rewritten files for damaged ones
-        write_json(folder.work(STAMP), shown | {"key": last["key"], "files": folder.result_stamps()})
-    _show(folder, shown)
-    return Results(folder)
+    FinishedRun(Path(run_dir)).read("run.json")  # before anything is written there
+    with FinishedRun.locked(Path(run_dir)) as folder:
+        _show(folder, _publish(folder)[1])
+        return Results(folder)
 
 
 def finish(plan: Plan) -> Results:
     from dr_lab.collecting.collect import collect
 
-    folder, tracker, missing = plan.folder, Tracker(plan.experiment, plan.folder), plan.pending()
-    key = _report_key(plan, len(missing))
-    with team.alone(folder.work("locks", "report")):
-        if (last := _last_report(folder)) and last["key"] == key:
-            _show(folder, last)
+    tracker, missing = Tracker(plan.experiment, plan.folder), plan.pending()
+    key = _report_key(plan)
+    with FinishedRun.locked(plan.folder.path) as folder:
+        if shown := _still_shown(folder, key):
+            _show(folder, shown)
         elif collect(plan):
+            folder = FinishedRun(folder.path)
             comparison, shown = _publish(folder)
             _show(folder, shown)
             with tracker:
                 tracker.summary(comparison.summary, comparison.verdicts, plan.first.experiment, key)
-            write_json(folder.work(STAMP), shown | {"key": key, "files": folder.result_stamps()})
-    tracker.say_how_to_sync()
-    raise_if_failed(plan, missing)
-    if missing:
-        raise DrLabError(f"Not done: {counted(len(missing), 'cell')}. The same command goes on from here.")
-    return Results(folder)
+            last = LastReport(key=key, run_json=digest(folder.read("run.json")), shown=shown)
+            write_record(folder.work(LAST_REPORT), last)
+        tracker.say_how_to_sync()
+        raise_if_failed(plan, missing)
+        if missing:
+            raise DrLabError(f"Not done: {counted(len(missing), 'cell')}. The same command goes on from here.")
+        return Results(folder)
 
 
-def _report_key(plan: Plan, missing: int) -> str:
-    columns = ["set", "image", "group", "label"]
+def _report_key(plan: Plan) -> str:
+    folder, datasets = plan.folder, [study.dataset for study in plan.studies.values()]
     return key_of(
-        [cell.key for cell in plan.cells],
-        missing,
+        # By their records: a cell that was trained again, on a GPU, has the same key and other predictions.
+        [(str(cell.place), cell.key) for cell in plan.cells],
+        [folder.is_done(key) and digest((folder.cell(key) / "cell.json").read_bytes()) for key in plan.by_key],
         dump_experiment(plan.resolved),
-        [study.dataset.rows[columns].to_numpy().tolist() for study in plan.studies.values()],
-        plan.first.dataset.describe(),
-        package_version(),
-        _blended_runs(plan),
+        [
+            dataset.rows[["set", "image", "key", "patient", "group", "label"]].to_numpy().tolist()
+            for dataset in datasets
+        ],
+        [manifest.left_out for manifest in datasets[0].manifests.values()],
+        [VERSIONS, installed("dr-lab")],
+        [digest(FinishedRun(Path(str(x.run))).read(SCORED_TABLE)) for _, x in members_from_other_runs(plan)],
     )
 
 
-def _last_report(folder: RunFolder) -> dict | None:
-    """What the last report showed, unless one of its files has been changed or removed since."""
-    stamp = folder.path / "work" / STAMP
-    last = json.loads(stamp.read_bytes()) if stamp.exists() else {}
-    return last if last.get("files") == folder.result_stamps() else None
+def _still_shown(folder: FinishedRun, key: str) -> dict | None:
+    """What the last report showed, if it is about these cells and all its files are whole."""
+    last, inventory = record_or_none(folder.work(LAST_REPORT), LastReport), folder.inventory
+    if not (last and last.key == key and "run.json" in inventory.files):
+        return None
+    if changed := [name for name in folder.result_files if not inventory.is_intact(name)]:
+        say(f"{folder.path / changed[0]} is missing, damaged or edited, so the results are written again.")
+        return None
+    # No cell answers for the weights that a blend copied from another run.
+    copied = [key for key, content in folder.record.weights.items() if key == content]
+    if inventory.files["run.json"].digest != last.run_json or not all(
+        Checksum(key).matches(folder.weights(key)) for key in copied
+    ):
+        return None
+    return last.shown
 
 
-def _blended_runs(plan: Plan) -> list[int]:
-    members = (member for members in plan.experiment.blends.values() for member in members)
-    return [(member.run / SCORED_TABLE).stat().st_mtime_ns for member in members if member.run]
-
-
-def _publish(folder: RunFolder) -> tuple[Comparison, dict]:
+def _publish(folder: FinishedRun) -> tuple[Comparison, dict]:
     from dr_lab.reporting.page import write_report
 
     comparison = analyse(folder)
@@ -88,6 +106,6 @@ def _publish(folder: RunFolder) -> tuple[Comparison, dict]:
     return comparison, {"title": sheet.caption, "header": header, "rows": rows, "sentences": sentences}
 
 
-def _show(folder: RunFolder, shown: dict) -> None:
+def _show(folder: FinishedRun, shown: dict) -> None:
     show_table(shown["title"], shown["header"], shown["rows"])
     say("\n".join([*shown["sentences"], f"\nReport: {folder.path / 'report.html'}"]))

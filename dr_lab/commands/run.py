@@ -1,15 +1,19 @@
 """`run`: trains the cells that are not done, on this machine."""
 
 from dr_lab.base import team
+from dr_lab.base.checksums import write_record
 from dr_lab.base.console import counted, say
-from dr_lab.base.files import write_json
+from dr_lab.base.errors import DrLabError
+from dr_lab.collecting.other_runs import from_other_run, members_from_other_runs
 from dr_lab.commands import Source
 from dr_lab.commands.report import finish
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.loading import load_experiment
 from dr_lab.launch import local
 from dr_lab.planning.plan import Cell, Plan, make_plan
+from dr_lab.planning.retraining import reasons_to_retrain
 from dr_lab.reporting.results import Results
+from dr_lab.run_folder.records import LaunchedCell
 
 
 def run(experiment: Source, *overrides: str) -> Results:
@@ -22,7 +26,14 @@ def run_locally(settings: Experiment, side_by_side: bool, jobs: int | None = Non
     plan, pending = prepared(settings)
     if pending or team.launched_size() > 1:
         local.run_here(plan, pending, side_by_side, jobs)
-    return finish(plan) if team.launched_rank() == 0 else Results(plan.folder)
+    results = None
+    try:
+        results = finish(plan) if team.leads() else None
+    finally:
+        results = team.agree(results)  # also after an error, or the other ranks would wait for ever
+    if not results:
+        raise DrLabError("The run did not finish. The first rank says why.")
+    return results
 
 
 def prepared(settings: Experiment, retry: bool = True) -> tuple[Plan, list[Cell]]:
@@ -35,9 +46,14 @@ def prepared(settings: Experiment, retry: bool = True) -> tuple[Plan, list[Cell]
     if pending:
         from dr_lab.training.worker import check_ready
 
+        for sentence in reasons_to_retrain(plan, pending):
+            say(sentence)
+        for variant, member in members_from_other_runs(plan):
+            from_other_run(plan, variant, member)
         check_ready(pending)
     if team.launched_rank() == 0:
         if retry:
             plan.folder.forget_failures(cell.key for cell in pending)
-        write_json(plan.folder.work("plan.json"), [cell.place.model_dump() | {"key": cell.key} for cell in plan.cells])
+        launched = [LaunchedCell(**cell.place.model_dump(), key=cell.key) for cell in plan.cells]
+        write_record(plan.folder.work("plan.json"), launched)
     return plan, pending

@@ -1,6 +1,5 @@
 """`status`: how far a launch has come."""
 
-import json
 from collections import Counter
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import pandas as pd
 from dr_lab.analysis.comparison import LEARNER
 from dr_lab.base import team
 from dr_lab.base.console import say, show_table
-from dr_lab.base.errors import DrLabError
+from dr_lab.base.errors import DamagedFileError, DrLabError
+from dr_lab.base.inventory import is_run_folder
 from dr_lab.launch.slurm import queued_jobs, submitted_jobs
 from dr_lab.run_folder.folder import RunFolder
 from dr_lab.run_folder.records import Place
@@ -18,12 +18,13 @@ from dr_lab.run_folder.records import Place
 def status(run_dir: str | Path) -> pd.DataFrame:
     """Each cell of the latest launch: done, running, waiting or failed."""
     folder = RunFolder(Path(run_dir))
-    if not (folder.path / "work" / "plan.json").is_file():
+    if not (launched := folder.launched_cells()):
+        if (folder.path / "cells").is_dir() and is_run_folder(folder.path):
+            raise DamagedFileError(folder.path / "work" / "plan.json", "Launch the experiment again to rewrite it.")
         raise DrLabError(f"Nothing has been launched in {folder.path}. Give the run folder, such as runs/demo.")
     jobs = submitted_jobs(folder)
     queue = queued_jobs() if jobs else {}
-    launched = json.loads(folder.work("plan.json").read_bytes())
-    cells = pd.DataFrame([cell | _state(folder, cell["key"], jobs.get(cell["key"]), queue) for cell in launched])
+    cells = pd.DataFrame([cell.model_dump() | _state(folder, cell.key, jobs.get(cell.key), queue) for cell in launched])
     states = ["done", "running", "waiting", "failed"]
     names = LEARNER if cells.variant.nunique() > 1 else LEARNER[1:]
     counts = cells.groupby(names, sort=False).state.agg(list).map(Counter)
@@ -31,7 +32,7 @@ def status(run_dir: str | Path) -> pd.DataFrame:
         str(folder.path), names + states, [[*key, *(own[state] for state in states)] for key, own in counts.items()]
     )
     for cell in cells[cells.state == "failed"].to_dict("records"):
-        say(f"Failed: {Place(**cell)}: {cell['cause']}\n  log: {cell['log']}")
+        say(f"Failed: {Place(**cell)}: {cell['cause']}" + (f"\n  log: {cell['log']}" if cell["log"] else ""))
     say(", ".join(f"{(cells.state == state).sum()} {state}" for state in states))
     return cells.drop(columns="key")
 
@@ -44,6 +45,8 @@ def _state(folder: RunFolder, key: str, job: str | None, queue: dict[str, str]) 
         return {"state": "failed"} | failure.model_dump()
     if team.is_claimed(folder.work("locks", key)):
         return {"state": "running"} | blank
+    if folder.cell(key).exists() and job not in queue and (damaged := folder.damaged_file_of_cell(key)):
+        return {"state": "failed", "cause": str(DamagedFileError(damaged, "Launch the experiment again.")), "log": ""}
     if job and job not in queue:
         cause = f"Slurm job {job} ended before this cell was done."
         return {"state": "failed", "cause": cause, "log": str(folder.work("slurm", "logs", f"{job}_0_log.out"))}

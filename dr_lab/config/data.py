@@ -47,6 +47,7 @@ class Data(Section):
     exclude: Many[Text] = Field(default_factory=list)
     skip_broken: bool = False
     duplicates: Literal["near", "exact"] = "near"
+    same_patients: bool | None = None  # of another set: whether an id means the same person as in `data`
 
     @field_validator("group_pattern")
     @classmethod

@@ -65,6 +65,11 @@ class Experiment(Section):
     wandb: Wandb = Wandb()
     output: Path
 
+    @property
+    def data_blocks(self) -> dict[str, Data]:
+        """By the name of their set."""
+        return {MAIN: self.data, **self.external, **({PRETRAIN: self.pretrain.data} if self.pretrain else {})}
+
     def finetunes(self, backbone: Backbone) -> bool:
         return self.training.mode == "finetune" and not backbone.frozen
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dr_lab.base.errors import DrLabError, suggestion
 from dr_lab.config.experiment import Experiment
-from dr_lab.config.paths import anchored, settle_below_root, settle_beside_data
+from dr_lab.config.paths import MAX_DEPTH, anchored, choose_below_root, follow_roots, nested
 from dr_lab.config.section import validated
 from dr_lab.config.yaml_files import parse_yaml, read_yaml
 
@@ -28,7 +28,10 @@ def shipped_experiments() -> dict[str, Path]:
 def load_experiment(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Experiment:
     if isinstance(source, Mapping):
         where, name = "experiment", "experiment"
-        given = _extended(merged({}, source), Path.cwd(), ())
+        try:
+            given = _extended(merged({}, source), Path.cwd(), ())
+        except RecursionError:
+            raise DrLabError("The experiment contains itself, or is nested too deeply.") from None
     else:
         path = _locate(str(source), Path.cwd())
         where, name = str(source), path.stem
@@ -37,8 +40,12 @@ def load_experiment(source: str | Path | Mapping[str, Any], overrides: Iterable[
         given = merged(given, anchored(_parse_override(override), Path.cwd()))
     given = {"name": name, "data": {}, **given}
     given.setdefault("output", Path("runs", str(given["name"])).absolute())
-    settle_beside_data(given)
-    settle_below_root(given)
+    choose_below_root(given)
+    return experiment_of(given, where)
+
+
+def experiment_of(given: dict[str, Any], where: str) -> Experiment:
+    follow_roots(given)
     return validated(Experiment, given, where)
 
 
@@ -54,12 +61,6 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         else:
             result[key] = value
     return result
-
-
-def nested(dotted_key: str, value: Any) -> dict[str, Any]:
-    for key in reversed(dotted_key.split(".")):
-        value = {key: value}
-    return value
 
 
 def _locate(source: str, folder: Path) -> Path:
@@ -80,6 +81,8 @@ def _locate(source: str, folder: Path) -> Path:
 def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     if path in chain:
         raise DrLabError(f"{path} extends itself. Rename it, or remove its `extends`.")
+    if len(chain) > MAX_DEPTH:
+        raise DrLabError(f"{chain[0]} extends a chain of over {MAX_DEPTH} files. Put their settings in fewer.")
     return _extended(read_yaml(path), path.parent, (*chain, path))
 
 
@@ -94,11 +97,11 @@ def _extended(given: dict[str, Any], folder: Path, chain: tuple[Path, ...]) -> d
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
-        raise DrLabError(f"'{override}' is no setting. Write key=value, such as evaluation.folds=3.")
+        raise DrLabError(f"'{override[:200]}' is no setting. Write key=value, such as evaluation.folds=3.")
     if key == "DATA":
         raise DrLabError(f"DATA= is for make. Here, write data.root={text}")
     if (key in ("output", "monitor") or key.endswith(_LITERAL_KEYS)) and text not in ("", "null"):
         return nested(key, text)
     if key in _LIST_KEYS and re.fullmatch(r"[^][{}:]+,[^][{}:]+", text):
         text = f"[{text}]"
-    return nested(key, parse_yaml(text, override, "Put quotes around a setting with spaces or brackets."))
+    return nested(key, parse_yaml(text, override[:200], "Put quotes around a setting with spaces or brackets."))

@@ -1,13 +1,33 @@
-"""Makes the paths in an experiment absolute."""
+"""Makes the paths in an experiment absolute.
 
-from collections.abc import Iterable
+Each is relative to the place where it was written, except those that follow a `root`: `labels`, `images`, and any
+that starts with $DATA/. A sweep may change the root, so there they stay as they were written until a variant is made.
+"""
+
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from dr_lab.base.errors import DrLabError
+
+MAX_DEPTH = 30
 BESIDE_DATA = "$DATA/"  # starts a path that is relative to data.root
 _DATA_BLOCKS = (("data",), ("external", "*"), ("pretrain", "data"))
 _PATH_KEYS = (("output",), ("monitor",), ("blends", "*", "*", "run"), *((*block, "root") for block in _DATA_BLOCKS))
-_BELOW_ROOT_KEYS = tuple((*block, key) for block in _DATA_BLOCKS for key in ("labels", "images"))
+_BELOW_ROOT = ("labels", "images")
+
+
+class _Written(NamedTuple):
+    text: str
+    beside: Path  # what it means if it is not in the root
+
+
+def nested(dotted_key: str, value: Any) -> dict[str, Any]:
+    if dotted_key.count(".") >= MAX_DEPTH:
+        raise DrLabError(f"'{dotted_key[:60]}...' is nested over {MAX_DEPTH} deep. No setting needs that.")
+    for key in reversed(dotted_key.split(".")):
+        value = {key: value}
+    return value
 
 
 def _places(given: Any, keys: tuple[str, ...]) -> Iterable[tuple[dict[str, Any], str]]:
@@ -23,39 +43,79 @@ def _places(given: Any, keys: tuple[str, ...]) -> Iterable[tuple[dict[str, Any],
                 yield given, key
 
 
-def anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Makes paths absolute, since each is relative to the place where it was written."""
+def _below_root(given: dict[str, Any], data_block: tuple[str, ...]) -> list[tuple[dict[str, Any], str]]:
+    return [place for key in _BELOW_ROOT for place in _places(given, (*data_block, key))]
 
+
+def _layers(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The experiment, then each value of a sweep in its place in an experiment. Changes to one are written back."""
+    yield given
+    for grid, key in _places(given, ("sweep", "grid", "*")):
+        values = grid[key] = grid[key] if isinstance(grid[key], list) else [grid[key]]
+        for place, value in enumerate(values):
+            yield (layer := nested(str(key), value))
+            for name in str(key).split("."):
+                layer = layer[name]
+            values[place] = layer
+
+
+def _unshared(value: Any) -> Any:
+    """A YAML alias is the same block twice, whose paths would be anchored twice."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list | tuple) else value
+
+
+def anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
     def absolute(value: Any) -> Path:
         return (folder / Path(str(value)).expanduser()).resolve()
 
-    for keys in _PATH_KEYS:
-        for block, key in _places(given, keys):
+    given = _unshared(given)
+    for layer in _layers(given):
+        for block, key in (place for keys in _PATH_KEYS for place in _places(layer, keys)):
             if not str(block[key]).startswith(BESIDE_DATA):
-                block[key] = absolute(block[key])
-    for keys in _BELOW_ROOT_KEYS:
-        for block, key in _places(given, keys):
-            block[key] = (str(block[key]), absolute(block[key]))
-    for block, key in _places(given, ("plugins",)):
-        plugins = block[key] if isinstance(block[key], list) else [block[key]]
-        block[key] = [str(absolute(name)) if str(name).endswith(".py") else name for name in plugins]
-    for entry in given["backbones"] if isinstance(given.get("backbones"), list) else [given.get("backbones")]:
-        for block, key in (*_places(entry, ("weights",)), *_places(entry, ("*", "weights"))):
-            if block[key] not in ("pretrained", "random"):
                 block[key] = str(absolute(block[key]))
+        for block, key in (place for data_block in _DATA_BLOCKS for place in _below_root(layer, data_block)):
+            block[key] = _Written(str(Path(str(block[key])).expanduser()), absolute(block[key]))
+        for block, key in _places(layer, ("plugins",)):
+            plugins = block[key] if isinstance(block[key], list) else [block[key]]
+            block[key] = [str(absolute(name)) if str(name).endswith(".py") else name for name in plugins]
+        for entry in layer["backbones"] if isinstance(layer.get("backbones"), list) else [layer.get("backbones")]:
+            for block, key in (*_places(entry, ("weights",)), *_places(entry, ("*", "weights"))):
+                if block[key] not in ("pretrained", "random"):
+                    block[key] = str(absolute(block[key]))
     return given
 
 
-def settle_beside_data(given: dict[str, Any]) -> None:
+def _root(block: dict[str, Any], given: dict[str, Any]) -> Path:
+    data_root = next((data["root"] for data, _ in _places(given, ("data", "root"))), "")
+    return Path(data_root, str(block["root"]).removeprefix(BESIDE_DATA))
+
+
+def choose_below_root(given: dict[str, Any]) -> None:
+    """`labels` and `images` are looked for in the data's root, or any of a sweep's, then where they were written."""
+    for data_block in _DATA_BLOCKS:
+        roots = [_root(block, given) for layer in _layers(given) for block, _ in _places(layer, (*data_block, "root"))]
+        for block, key in (place for layer in _layers(given) for place in _below_root(layer, data_block)):
+            text, beside = block[key]
+            own = [_root(block, given)] if block.get("root") and not given.get("sweep") else roots
+            is_below = own and (not beside.exists() or any((root / text).exists() for root in own))
+            block[key] = text if is_below else str(beside)
+
+
+def follow_roots(given: dict[str, Any]) -> None:
     for data, _ in _places(given, ("data", "root")):
         for block, key in [place for keys in _PATH_KEYS for place in _places(given, keys)]:
-            block[key] = Path(data["root"], str(block[key]).removeprefix(BESIDE_DATA)).resolve()
+            if not given.get("sweep") or key == "output":
+                block[key] = Path(data["root"], str(block[key]).removeprefix(BESIDE_DATA)).resolve()
+    for data_block in () if given.get("sweep") else _DATA_BLOCKS:
+        for block, key in _below_root(given, data_block):
+            block[key] = Path(block.get("root") or "", block[key])
 
 
-def settle_below_root(given: dict[str, Any]) -> None:
-    """`labels` and `images` are looked for in the data's root, then where they were written."""
-    for keys in _BELOW_ROOT_KEYS:
-        for block, key in _places(given, keys):
-            written, beside = block[key]
-            below_root = Path(block.get("root") or beside.parent, written)
-            block[key] = beside if beside.exists() and not below_root.exists() else below_root
+def relative_to_roots(given: dict[str, Any]) -> dict[str, Any]:
+    """So that a saved experiment, run with another root, reads that root's table and images."""
+    for block, key in (place for data_block in _DATA_BLOCKS for place in _below_root(given, data_block)):
+        if block.get("root") and Path(block[key]).is_relative_to(block["root"]):
+            block[key] = Path(block[key]).relative_to(block["root"]).as_posix()
+    return given

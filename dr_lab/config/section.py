@@ -1,6 +1,6 @@
 """What every block of an experiment file has in common."""
 
-from collections.abc import Iterable
+from collections import Counter
 from types import NoneType
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -62,9 +62,7 @@ def _as_named(entry: Any) -> Any:
 
 
 def unique(values: Any) -> Any:
-    items = list(values) if isinstance(values, Iterable) else []
-    repeated = [item for place, item in enumerate(items) if item in items[:place]]
-    if repeated:
+    if repeated := [item for item, count in Counter(values or ()).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is listed twice")
     return values
 

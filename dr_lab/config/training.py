@@ -66,9 +66,17 @@ class Training(Section):
 
 
 class Pretrain(Section):
+    """Its other keys are those of `training`."""
+
     data: Data
-    epochs: Count | None = None
+    epochs: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    optimizer: Literal["adam", "adamw", "sgd"] | None = None
     lr: Annotated[float, Field(gt=0)] | None = None
+    schedule: Literal["cosine", "step", "constant"] | None = None
+    step_every: Count | None = None
+    patience: Count | None = None
+    stop_metric: Literal["auc", "kappa", "accuracy", "balanced_accuracy", "log_loss"] | None = None
 
 
 class Inference(Section):

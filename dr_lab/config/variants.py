@@ -1,5 +1,6 @@
 """The variants of a sweep: the experiment, once for each setting of the varied keys."""
 
+import copy
 import itertools
 import math
 import random
@@ -8,7 +9,8 @@ from typing import Any
 
 from dr_lab.base.errors import DrLabError
 from dr_lab.config.experiment import Experiment
-from dr_lab.config.loading import load_experiment, merged, nested
+from dr_lab.config.loading import experiment_of, merged
+from dr_lab.config.paths import nested
 
 MAX_VARIANTS = 1000
 BEST = "best"
@@ -40,14 +42,29 @@ def variants_of(experiment: Experiment) -> dict[str, Experiment]:
             setting[key] = values[place]
         given = experiment.model_dump(mode="json") | {"sweep": None}
         for key, value in setting.items():
-            given = merged(given, nested(key, value))
+            given = merged(given, nested(key, copy.deepcopy(value)))
         name = " ".join(f"{key}={_shown(setting[key])}" for key in sweep.grid)
         names = itertools.chain([name], (f"{name} ({count})" for count in itertools.count(2)))
         try:
-            variants[next(name for name in names if name not in variants)] = load_experiment(given)
+            variants[next(name for name in names if name not in variants)] = experiment_of(given, "experiment")
         except DrLabError as error:
             raise DrLabError(f"sweep.grid, at {name}: {error}") from None
+    _check_roots(list(variants.values()))
     return variants
+
+
+def _check_roots(variants: list[Experiment]) -> None:
+    """A variant that is named for one root must not read another's files."""
+    for name in {name for variant in variants for name in variant.data_blocks}:
+        blocks = [variant.data_blocks[name] for variant in variants if name in variant.data_blocks]
+        roots = {block.root for block in blocks if block.root}
+        for block in blocks if len(roots) > 1 else ():
+            outside = [p for p in (block.labels, block.images) if p and not p.is_relative_to(block.root or "")]
+            if len(outside) == 2 or any(path.is_relative_to(root) for path in outside for root in roots):
+                raise DrLabError(
+                    f"sweep.grid changes the root of '{name}', but the variant in {block.root} would read "
+                    f"{' and '.join(map(str, outside))}. Write `labels` and `images` relative to the root."
+                )
 
 
 def _shown(value: Any) -> str:

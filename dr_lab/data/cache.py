@@ -4,16 +4,19 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 
+from dr_lab.base.checksums import file_stamp
 from dr_lab.base.console import progress
-from dr_lab.base.files import cache_folder
-from dr_lab.base.keys import KEY_LENGTH, code_version, digest, file_digest, key_of
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.keys import KEY_LENGTH, digest, file_digest, key_of
 from dr_lab.base.machine import usable_cores
+from dr_lab.base.versions import versions_of
 from dr_lab.data import fingerprints
 from dr_lab.data.decoding import MAX_FILE_BYTES, UnreadableImageError, decode
 from dr_lab.data.recipes import Recipe
@@ -39,27 +42,30 @@ Result = TypeVar("Result")
 class Images:
     """Preprocessed images, by row."""
 
-    store: RecordStore
-    slots: np.ndarray
+    read: Callable[[int], np.ndarray]
     contents: np.ndarray  # a digest of each image's pixels
 
+    def __len__(self) -> int:
+        return len(self.contents)
+
+    @cached_property
+    def digest(self) -> str:
+        return key_of(self.contents)
+
     def __getitem__(self, row: int) -> np.ndarray:
-        return self.store.records["pixels"][self.slots[row]]
+        return self.read(row)
 
     def batch(self, rows: np.ndarray) -> np.ndarray:
-        return self.store.records["pixels"][self.slots[rows]]
+        return np.stack([self.read(row) for row in rows.tolist()])
 
 
 class ImageCache:
     def __init__(self, recipe: Recipe, size: Size) -> None:
         self.recipe, self.size = recipe, size
-        code = code_version(
-            __name__, *(f"dr_lab.data.{name}" for name in ("decoding", "steps", "recipes", "fingerprints"))
-        )
-        key = key_of(recipe.steps, size, code, cv2.__version__)
-        self._pixels = RecordStore(cache_folder("images", key), np.dtype([("pixels", np.uint8, (*size, 3))]))
-        self._facts = RecordStore(cache_folder("images", key, "facts"), FACTS)
-        self._digests = RecordStore(cache_folder("digests", key_of("files")), np.dtype(f"S{KEY_LENGTH}"))
+        self.key = key_of(recipe.steps, size, versions_of("images"), cv2.__version__)
+        self._pixels = RecordStore("images", self.key, np.dtype([("pixels", np.uint8, (*size, 3))]))
+        self._facts = RecordStore("summaries", self.key, FACTS)
+        self._digests = RecordStore("digests", key_of("checked files"), np.dtype(f"S{KEY_LENGTH}"))
 
     def ingest(self, paths: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Gives each file's key (empty if it is unreadable), and what is wrong with each unreadable path."""
@@ -69,7 +75,7 @@ class ImageCache:
         for chunk in _in_parallel("Reading files", lambda path: file_digest(Path(path)), unseen, broken):
             self._digests.add({stamps[path]: np.array(key, self._digests.record) for path, key in chunk.items()})
         readable = [path for path in stamps if path not in broken]
-        digests = self._digests.records[self._digests.slots([stamps[path] for path in readable])]
+        digests = self._digests.get([stamps[path] for path in readable])
         keys = dict(zip(readable, digests.astype(str).tolist(), strict=True))
 
         new = [path for path in readable if keys[path] not in self._facts]
@@ -81,9 +87,21 @@ class ImageCache:
     def facts(self, keys: Sequence[str], field: Any) -> np.ndarray:
         return self._facts.records[field][self._facts.slots(keys)]
 
-    def images(self, keys: Sequence[str]) -> Images:
+    def images(self, keys: Sequence[str], paths: Sequence[str]) -> Images:
         self._pixels.refresh()  # another process may have written some of them
-        return Images(self._pixels, self._pixels.slots(keys), self.facts(keys, "content"))
+        return Images(partial(self._read, keys, paths), self.facts(keys, "content"))
+
+    def _read(self, keys: Sequence[str], paths: Sequence[str], row: int) -> np.ndarray:
+        """Each image is checked when it is first used, so a finished run never reads the pixels."""
+        key, path = keys[row], paths[row]
+        if key not in self._pixels:
+            self._pixels.refresh()
+        if key not in self._pixels:
+            prepared = _attempt(self._prepare, path, {})
+            if not prepared or prepared[1]["content"] != self.facts([key], "content")[0]:
+                raise DrLabError(f"{path} changed during the run. Run the same command again.")
+            self._pixels.add({key: prepared[0]})
+        return self._pixels.records["pixels"][self._pixels.slots([key])[0]]
 
     def _prepare(self, path: str) -> tuple[np.ndarray, np.ndarray]:
         # The margin leaves enough pixels after a recipe has cropped the border away.
@@ -104,11 +122,10 @@ class ImageCache:
 
 
 def _stamp(path: str) -> str:
-    """Stands for a file's content. The change time catches a copy that kept the old modification time."""
-    stat = Path(path).stat()
-    if stat.st_size > MAX_FILE_BYTES:
+    """Stands for a file's content."""
+    if Path(path).stat().st_size > MAX_FILE_BYTES:
         raise UnreadableImageError("over the limit of 1 GB a file")
-    return digest(os.fsencode(f"{path}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}|{stat.st_ino}"))
+    return digest(os.fsencode(f"{path}|{file_stamp(Path(path))}"))
 
 
 def _attempt(work: Callable[[str], Result], path: str, broken: dict[str, str]) -> Result | None:

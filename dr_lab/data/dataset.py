@@ -1,7 +1,9 @@
 """All of an experiment's images in one table of rows: read, cached, checked and grouped."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,21 +11,22 @@ import pandas as pd
 from dr_lab.base.classes import Classes
 from dr_lab.base.console import say
 from dr_lab.base.errors import DrLabError, Faults
+from dr_lab.base.keys import key_of
 from dr_lab.config.data import Data, External, Preprocess
 from dr_lab.config.experiment import MAIN, MONITOR, PRETRAIN, Experiment
 from dr_lab.data.cache import ImageCache, Images
 from dr_lab.data.duplicates import find_copies, joined
+from dr_lab.data.overlap import with_grouping_of, without_overlap
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.sources.labels import label_key, pick
 from dr_lab.data.sources.manifest import Manifest, find_files, read_labels, unlabelled
-from dr_lab.data.sources.tables import normal
 from dr_lab.data.steps import Size
 
 
 @dataclass
 class Dataset:
     """`rows` has set, image, label, target (the label's number), patient, part, path, key (in the cache),
-    content (of its pixels), picture (equal for copies) and group (patients joined by copies)."""
+    content (of its pixels), picture (equal for copies) and group (patients joined by copies, kept in one fold)."""
 
     rows: pd.DataFrame
     manifests: dict[str, Manifest]
@@ -36,6 +39,17 @@ class Dataset:
     def classes(self) -> Classes:
         return self.manifests[MAIN].classes
 
+    @cached_property
+    def files_digest(self) -> str:
+        """Of the files that are scored."""
+        scored = self.rows[~self.rows.set.isin((PRETRAIN, MONITOR))]
+        return key_of({name: rows.key.tolist() for name, rows in scored.groupby("set")})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        rows = self.rows[self.rows.set == MAIN]
+        return key_of(rows.key.tolist(), rows.label.tolist(), rows.group.tolist())
+
     def rows_of(self, name: str) -> np.ndarray:
         return np.flatnonzero(self.rows.set == name)
 
@@ -43,7 +57,7 @@ class Dataset:
         cache = self.cache if size == self.cache.size else ImageCache(self.cache.recipe, size)
         if cache is not self.cache:
             cache.ingest(self.rows.path.tolist())
-        return cache.images(self.rows.key.tolist())
+        return cache.images(self.rows.key.tolist(), self.rows.path.tolist())
 
     def describe(self) -> str:
         return "\n".join(f"{name}: {manifest.describe()}" for name, manifest in self.manifests.items())
@@ -51,15 +65,14 @@ class Dataset:
 
 def load_dataset(experiment: Experiment, size: Size) -> Dataset:
     faults = Faults()
-    settings: dict[str, Data] = {MAIN: experiment.data, **experiment.external}
+    settings = experiment.data_blocks
     manifests = {MAIN: read_labels(experiment.data, faults)}
     stands_for: dict[str, tuple[str, ...]] = {}
     for name, data in experiment.external.items():
-        manifests[name], covered = _read_external(name, data, manifests[MAIN].classes, faults)
+        manifests[name], covered = _read_external(name, data, experiment.data, manifests[MAIN].classes, faults)
         stands_for |= {name: covered} if covered else {}
     if experiment.pretrain:
-        settings[PRETRAIN] = experiment.pretrain.data
-        manifests[PRETRAIN] = read_labels(experiment.pretrain.data, faults)
+        manifests[PRETRAIN] = _read_beside(experiment.data, experiment.pretrain.data, PRETRAIN, faults, 2)
     if experiment.monitor:
         manifests[MONITOR] = unlabelled(experiment.monitor, manifests[MAIN].classes)
 
@@ -80,17 +93,36 @@ def load_dataset(experiment: Experiment, size: Size) -> Dataset:
     parts = [manifest.named_rows().sort_values("image").assign(set=name) for name, manifest in manifests.items()]
     rows = pd.concat(parts).reset_index(names="listed_at")
     _group(rows, cache, near=experiment.data.duplicates == "near")
-    # Sets from one folder share their patient ids. In others, equal ids may be chance.
-    roots = {name: str(data.root) for name, data in settings.items() if data.root and manifests[name].has_patients}
-    rows["person"] = rows.set.map(roots).fillna(rows.set) + "/" + rows.patient.map(normal)
     duplicates = _list_duplicates(rows, stands_for)
-    rows = _without_shared(rows, manifests, gated=any("monitor" in name for name in experiment.training.keep_if))
+    rows = without_overlap(
+        rows, manifests, settings, gated=any("monitor" in name for name in experiment.training.keep_if)
+    )
     return Dataset(rows, manifests, stands_for, preprocess, cache, duplicates)
 
 
-def _read_external(name: str, data: External, model: Classes, faults: Faults) -> tuple[Manifest, tuple[str, ...]]:
+def _read_beside(main: Data, data: Data, name: str, faults: Faults, fewest_classes: int) -> Manifest:
+    """Reads another set, and finds its patients as the main set's are found wherever that is possible."""
+    if (grouped := with_grouping_of(main, data)) != data:
+        try:
+            return read_labels(grouped, faults, fewest_classes)
+        except DrLabError as error:
+            raise DrLabError(
+                f"{error}\nThe set '{name}' lies with the training data, so it takes data.group. If its patients are "
+                "in another column, give it a `group` of its own; if they are other people, `same_patients: false`."
+            ) from None
+    if main.group and not (data.group or data.group_pattern):  # its table may have that column too
+        with contextlib.suppress(DrLabError):
+            found = read_labels(data.model_copy(update={"group": main.group}), trial := Faults(), fewest_classes)
+            trial.raise_if_any()
+            return found
+    return read_labels(data, faults, fewest_classes)
+
+
+def _read_external(
+    name: str, data: External, main: Data, model: Classes, faults: Faults
+) -> tuple[Manifest, tuple[str, ...]]:
     """The set in the model's classes; or in two of its own, with the model's classes that its positive one covers."""
-    own = read_labels(data.model_copy(update={"ordinal": False}), faults, fewest_classes=1)
+    own = _read_beside(main, data.model_copy(update={"ordinal": False}), name, faults, 1)
     names = own.classes.names
     known = {label_key(name): number for number, name in enumerate(model.names)}
     fits = all(label_key(name) in known for name in names)
@@ -135,7 +167,7 @@ def _group(rows: pd.DataFrame, cache: ImageCache, near: bool) -> None:
     contents = cache.facts(keys, "content")
     rows["content"] = contents.astype(str)
     rows["picture"] = find_copies(contents, cache.facts(keys, "detail") if near else None)
-    patient = pd.factorize(rows.set + "/" + rows.patient.map(normal))[0]
+    patient = rows.groupby(["set", "patient"]).ngroup().to_numpy()
     picture_in_set = rows.groupby(["set", "picture"]).ngroup().to_numpy()
     rows["group"] = rows.patient.groupby(joined(patient, picture_in_set)).transform("first")
 
@@ -151,29 +183,3 @@ def _list_duplicates(rows: pd.DataFrame, two_label_sets: Iterable[str]) -> pd.Da
     return copies.sort_values("picture", kind="stable")[
         ["picture", "set", "image", "label", "identical", "conflict", "path"]
     ]
-
-
-def _without_shared(rows: pd.DataFrame, manifests: dict[str, Manifest], gated: bool) -> pd.DataFrame:
-    """Leaves out of every other set the patients who would let it leak."""
-    is_external = ~rows.set.isin((MAIN, PRETRAIN, MONITOR))
-    gating = rows.picture[rows.set == MONITOR]
-    if gated and len(tested := rows.set[is_external & rows.picture.isin(gating)]):
-        raise DrLabError(
-            f"The monitor set decides which checkpoint is kept, so external.{tested.iloc[0]}, which shares "
-            f"{len(tested)} images with it, is no independent test. Use other images for one of them."
-        )
-    gone = pd.Series(False, rows.index)
-    for name, manifest in list(manifests.items())[1:]:
-        others = (rows.set == MAIN) | (is_external & (name == PRETRAIN))
-        own = rows[rows.set == name]
-        shared = own.group.isin(
-            own.group[own.picture.isin(rows.picture[others]) | own.person.isin(rows.person[others])]
-        )
-        if manifest.has_patients and (alike := own.patient[~shared & own.patient.isin(rows.patient[others])].nunique()):
-            say(f"{name}: {alike} patient ids are also in another set. If they are the same people, use `exclude`.")
-        if shared.all():
-            raise DrLabError(f"Every image of the set '{name}' is also in another set. Give it images of its own.")
-        reasons = pd.Series("", own.listed_at).mask(shared.to_numpy(), "image or patient also in another set")
-        manifest.leave_out(reasons.reindex(manifest.rows.index))
-        gone[own.index[shared]] = True
-    return rows[~gone].reset_index(drop=True)

@@ -9,12 +9,13 @@ import yaml
 
 from dr_lab.analysis.decisions import validation_score
 from dr_lab.analysis.metrics import direction
+from dr_lab.base.checksums import read_record
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import write_text
 from dr_lab.collecting.outcomes import Outcome
 from dr_lab.config.experiment import VALIDATION
 from dr_lab.launch.ticket import Ticket
 from dr_lab.planning.plan import Cell, Plan
+from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.tracking import payloads
 from dr_lab.tracking.tracker import PRIVATE, settled_mode
 
@@ -33,7 +34,8 @@ def write_sweep_file(plan: Plan) -> str:
         "parameters": {"number": {"values": list(range(len(plan.studies)))}},
         "command": ["dr-lab", "agent", "${args}"],
     }
-    write_text(path, yaml.safe_dump(sweep, sort_keys=False))
+    with FinishedRun.locked(plan.folder.path) as folder:
+        folder.inventory.write_text(path.name, yaml.safe_dump(sweep, sort_keys=False))
     ticket = Ticket(experiment=plan.experiment, keys=[]).save()
     return f"wandb sweep {shlex.quote(str(path))}\n{TICKET_VARIABLE}={shlex.quote(str(ticket))} wandb agent SWEEP_ID"
 
@@ -45,9 +47,7 @@ def agent_ticket() -> tuple[Ticket, dict[str, str]]:
         raise DrLabError(
             f"{TICKET_VARIABLE} names no sweep. `dr-lab sweep EXPERIMENT --wandb` prints the agent's command."
         )
-    return Ticket.model_validate_json(path.read_bytes()), {
-        n: os.environ.pop(n) for n in _AGENT_VARIABLES if n in os.environ
-    }
+    return read_record(path, Ticket), {n: os.environ.pop(n) for n in _AGENT_VARIABLES if n in os.environ}
 
 
 def log_objective(plan: Plan, cells: list[Cell], agent: dict[str, str]) -> None:

@@ -1,6 +1,5 @@
 """Submits a plan to Slurm through submitit: shared steps, then baselines, then the other cells, then the report."""
 
-import json
 import math
 import shlex
 import shutil
@@ -14,11 +13,13 @@ from typing import Any
 
 from pydantic import Field
 
+from dr_lab.base.cache import cache_folder, cached
+from dr_lab.base.checksums import read_record, write_record
 from dr_lab.base.console import counted, say, show_table
-from dr_lab.base.errors import DrLabError
+from dr_lab.base.errors import DamagedFileError, DrLabError
 from dr_lab.base.exits import exit_on_error
-from dr_lab.base.files import cache_folder, write_json
 from dr_lab.base.keys import key_of
+from dr_lab.base.versions import versions_of
 from dr_lab.config.experiment import BASELINE, Experiment
 from dr_lab.config.section import Many, Section, Text, validated
 from dr_lab.config.yaml_files import read_yaml
@@ -78,7 +79,10 @@ def queued_jobs() -> dict[str, str]:
 def submitted_jobs(folder: RunFolder) -> dict[str, str]:
     """The latest job of each cell, and of the report."""
     path = folder.work("slurm", "jobs.json")
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    try:
+        return read_record(path, dict[str, str]) if path.exists() else {}
+    except DamagedFileError:
+        raise DamagedFileError(path, "It lists this run's Slurm jobs. Delete it once they have ended.") from None
 
 
 class Slurm:
@@ -90,13 +94,15 @@ class Slurm:
         sources = self.experiment.model_dump(
             mode="json", include={"data", "external", "pretrain", "preprocess", "backbones", "sweep"}
         )
-        marker = cache_folder("prepared") / key_of(sources)
-        if not marker.exists():
+
+        def prepare(marker: Path) -> None:
             experiment = self.experiment
             [job] = self._submit("cache", [lambda: make_plan(experiment).skipped], [], trains=False)
             say(f"Job {job} is caching and checking the images. Waiting for it before the rest is submitted.")
             _wait_for(job)
             marker.touch()  # if the job failed, planning here gives its error
+
+        cached("prepared", key_of(sources, versions_of("images")), prepare)
 
     def submit(self, plan: Plan, finish: Callable[[], object], dry_run: bool) -> None:
         jobs = submitted_jobs(self.folder)
@@ -125,12 +131,12 @@ class Slurm:
                 for ticket, job in zip(tickets, ids, strict=True):
                     jobs |= {} if ticket.shared_only else dict.fromkeys(ticket.keys, job)
                     self.folder.forget_failures(ticket.keys)
-                write_json(self.folder.work("slurm", "jobs.json"), jobs)
+                write_record(self.folder.work("slurm", "jobs.json"), jobs)
         if not dry_run:
             # An earlier launch's report must not come last and overwrite this one's.
             earlier = [jobs[REPORT]] if jobs.get(REPORT) in queue else []
             [jobs[REPORT]] = self._submit(REPORT, [finish], after + earlier, trains=False)
-            write_json(self.folder.work("slurm", "jobs.json"), jobs)
+            write_record(self.folder.work("slurm", "jobs.json"), jobs)
         rows.append((REPORT, 1, "", "(dry run)" if dry_run else jobs[REPORT]))
         show_table("Each step waits for those above it", ("step", "jobs", "cells", "Slurm id"), rows)
         say("Each training job asks for: " + ", ".join(f"{k}={v}" for k, v in self._parameters(True).items() if v))

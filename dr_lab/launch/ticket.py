@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from dr_lab.base.checksums import write_record
 from dr_lab.base.console import counted
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import write_text
 from dr_lab.base.keys import key_of
 from dr_lab.config.experiment import Experiment
 from dr_lab.planning.plan import Cell, Plan, make_plan
@@ -21,7 +21,7 @@ class Ticket(BaseModel):
 
     def save(self) -> Path:
         path = RunFolder(self.experiment.output).work("tickets", f"{key_of(self)}.json")
-        write_text(path, self.model_dump_json())
+        write_record(path, self)
         return path
 
     def command(self) -> list[str]:
@@ -33,7 +33,7 @@ class Ticket(BaseModel):
         plan = make_plan(self.experiment)
         if not plan.by_key.keys() >= set(self.keys):
             raise DrLabError(
-                "The data or dr-lab's code changed after this job was launched. Launch the experiment again."
+                "The data or the training code changed after this job was launched. Launch the experiment again."
             )
         plan.folder.forget_failures(self.keys)  # a requeued rank may have recorded the loss of its peer
         # Not `pending()`: every rank must get the same list, whatever finishes meanwhile.

@@ -10,9 +10,11 @@ import torch
 from torch.utils.data import Dataset
 
 from dr_lab.base import team
+from dr_lab.base.checksums import Checksum
 from dr_lab.base.console import progress
-from dr_lab.base.files import cache_folder
-from dr_lab.base.keys import code_version, digest, file_digest, key_of, seed_of
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.keys import digest, key_of, seed_of
+from dr_lab.base.versions import installed, versions_of
 from dr_lab.data.augmentation import AugmentedImages
 from dr_lab.data.cache import Images
 from dr_lab.data.datamodule import loader
@@ -53,7 +55,8 @@ class Augmented:
     @cached_property
     def name(self) -> str:
         copier = self.source.copier.entries if self.of_copies else None
-        return key_of(self.source.base.entries, copier, code_version("dr_lab.data.augmentation"))
+        libraries = installed("albumentations"), installed("opencv-python-headless")
+        return key_of(self.source.base.entries, copier, versions_of("augmentation"), libraries)
 
     def __call__(self, row: int, number: int) -> np.ndarray:
         seed = seed_of("view", self.source.images.contents[row].decode(), number, self.of_copies)
@@ -77,11 +80,11 @@ class _Batches(Dataset[np.ndarray]):
 class FeatureBank:
     def __init__(self, spec: BackboneSpec, weights: Path, images: Images, hardware: Hardware) -> None:
         self.spec, self.images, self.hardware, self._weights = spec, images, hardware.suited_to(spec), weights
-        code = code_version(__name__, "dr_lab.models.backbones", "dr_lab.models.encoder")
+        code = versions_of("backbones", "features"), installed("torch"), installed("timm")
         arithmetic = self.hardware.device.type, self.hardware.precision
         # By the weights themselves: the same job trained on other hardware is another network.
-        folder = cache_folder("features", key_of(spec, file_digest(weights), arithmetic, code))
-        self._store = RecordStore(folder, np.dtype([("features", np.float32, spec.width)]))
+        key = key_of(spec, Checksum.of(weights).digest, arithmetic, code)
+        self._store = RecordStore("features", key, np.dtype([("features", np.float32, spec.width)]))
         self._known: dict[tuple[str, int], np.ndarray] = {}  # for a view and number, each row's slot
 
     def __getitem__(self, slots: np.ndarray) -> np.ndarray:
@@ -96,7 +99,7 @@ class FeatureBank:
     def slots(self, view: View, rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Where these views' features lie. Computes those that are not there yet."""
         known = {
-            number: self._known.setdefault((view.name, number), np.full(len(self.images.slots), -1))
+            number: self._known.setdefault((view.name, number), np.full(len(self.images), -1))
             for number in np.unique(numbers).tolist()
         }
         wanted = {
@@ -146,6 +149,11 @@ class FeatureBank:
             encoder = self.encoder
             with torch.no_grad(), hardware.autocast():
                 features = encoder(images.to(hardware.device, non_blocking=True))
+            if not features.isfinite().all():
+                mend = "Check its weights" if hardware.precision == "full" else "Set training.precision=full"
+                raise DrLabError(
+                    f"{self.spec.model} gave features that are not finite, in {hardware.precision} precision. {mend}."
+                )
             yield from features[: len(order)].float().cpu().numpy()
 
 

@@ -31,8 +31,9 @@ class Hardware:
         named = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SLURM_JOB_GPUS", ""))
         has_none = not found and named in ("", "-1", "NoDevFiles")
         if training.accelerator == "cpu" or (training.accelerator == "auto" and has_none):
-            # Workers would only take cores from the network.
-            return cls(torch.device("cpu"), training.precision, training.workers or 0)
+            # fp16 overflows in a CPU's kernels, and workers would only take cores from the network.
+            precision = "full" if training.precision == "fp16" else training.precision
+            return cls(torch.device("cpu"), precision, training.workers or 0)
         if found < training.devices:
             raise DrLabError(
                 f"training.devices asks for {training.devices} GPU(s), and {found} can be seen. "

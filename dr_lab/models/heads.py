@@ -10,6 +10,7 @@ from safetensors.numpy import save
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import write_bytes
 from dr_lab.strategies.losses import COSINE_SCALE
 from dr_lab.strategies.parts import Output, Weights
@@ -105,6 +106,11 @@ class Head(nn.Module):
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """In double precision, where a sure answer does not round to exactly 1."""
         logits = torch.cat([self(rows) for rows in torch.from_numpy(features).split(ROWS_AT_ONCE)])
+        if not logits.isfinite().all():
+            raise DrLabError(
+                "The model's outputs are not finite numbers, so nothing can be decided from them. "
+                "If the strategy is your own, check what it returns."
+            )
         return logits.double().softmax(1).numpy()
 
     def weights(self) -> Weights:

@@ -1,7 +1,10 @@
-"""How long and how fast one network trains: the `training` block, with its defaults filled in."""
+"""The settings of one fit, with every default filled in. They are resolved here, once, and saved with the fit."""
 
 import math
+from typing import Literal
 
+from dr_lab.config.experiment import Experiment
+from dr_lab.config.section import Named
 from dr_lab.config.training import Head, Training
 from dr_lab.models.spec import BackboneSpec, Spec
 
@@ -15,11 +18,17 @@ HEAD_SETTLING = 0.3
 HEAD_PENALTY = 200
 
 
+# A whole network on the `pretrain` set or on the data; a head on a frozen backbone or on a fine-tuned one.
+Stage = Literal["pretraining", "finetuning", "frozen", "retraining"]
+
+
 class Schedule(Spec):
+    stage: Stage
     epochs: int  # of one round
     rounds: int
-    steps: int  # of one epoch
     batch_size: int
+    budget: str
+    steps: int  # of one epoch
     accumulate: int
     optimizer: str
     lr: float
@@ -34,6 +43,15 @@ class Schedule(Spec):
     settling: float  # the share of the epochs from which no checkpoint is kept
     stop_metric: str
     keep_if: dict[str, float]
+    blocks: int | None
+    hidden: list[int]
+    dropout: float
+    augmentation: list[Named]
+    views: int
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.stage in ("pretraining", "finetuning")
 
     def rate_factor(self, step: int) -> float:
         length = self.epochs * self.steps
@@ -45,28 +63,45 @@ class Schedule(Spec):
         return 1.0
 
 
-def schedule_for(training: Training, head: Head, spec: BackboneSpec, rows: int, whole_network: bool) -> Schedule:
+def _blocks_for(stage: Stage, experiment: Experiment) -> tuple[Training, Head]:
+    """`training` and `head` describe the kind of fit that `training.mode` names. The other kind has its defaults."""
+    training, head = experiment.training, experiment.head
+    if stage == "pretraining":
+        assert experiment.pretrain
+        kept = training.model_dump(exclude={"epochs", "lr", "blocks", "rounds", "keep_if"})
+        if training.mode == "frozen":  # these mean nothing to a head, so they were meant for the network
+            kept, head = training.model_dump(include={"weight_decay", "layer_decay", "accumulate"}), Head()
+        elif "[" in training.stop_metric:  # the other set has classes of its own
+            del kept["stop_metric"]
+        return Training(**kept | experiment.pretrain.model_dump(exclude={"data"}, exclude_none=True)), head
+    if stage != "finetuning" and training.mode == "finetune":
+        kept = training.model_dump(include={"stop_metric", "keep_if", "budget", "views"})
+        return Training(**kept), Head(hidden=head.hidden, dropout=head.dropout)
+    return training, head
+
+
+def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, rows: int) -> Schedule:
     """`rows` counts the cell's training rows, so that every strategy gets the same answer."""
-    if whole_network:
+    training, head = _blocks_for(stage, experiment)
+    if whole_network := stage in ("pretraining", "finetuning"):
         # Without BatchNorm, a pretrained network is wrecked by the rate that suits the others.
         adam_rate = 1e-3 if spec.has_batch_norm or spec.weights == "random" else 1e-4
         epochs, batch_size, optimizer = 10, 32, training.optimizer or "adamw"
         head_decay = training.weight_decay
         layer_decay = training.layer_decay or (LAYER_DECAY if spec.is_pretrained_transformer else 1)
     else:
-        if training.mode == "finetune":  # the user's settings are for whole networks, not for a head alone
-            training = Training(stop_metric=training.stop_metric, keep_if=training.keep_if)
-            head = Head(hidden=head.hidden)
         epochs, optimizer, adam_rate = 30, training.optimizer or "adam", 2e-3
         batch_size = min(max(math.ceil(rows / HEAD_STEPS_AN_EPOCH), 16), 1024)
         head_decay = 1e-3 if head.hidden else HEAD_PENALTY / rows
         layer_decay = 1
     batch_size = training.batch_size or batch_size
     return Schedule(
+        stage=stage,
         epochs=training.epochs or epochs,
         rounds=training.rounds,
         steps=math.ceil(rows / batch_size),
         batch_size=batch_size,
+        budget=training.budget,
         accumulate=training.accumulate,
         optimizer=optimizer,
         lr=training.lr or adam_rate * (10 if optimizer == "sgd" else 1),
@@ -81,4 +116,9 @@ def schedule_for(training: Training, head: Head, spec: BackboneSpec, rows: int, 
         settling=0 if whole_network else HEAD_SETTLING,
         stop_metric=training.stop_metric,
         keep_if=training.keep_if,
+        blocks=training.blocks,
+        hidden=head.hidden,
+        dropout=head.dropout,
+        augmentation=experiment.augmentation or [],
+        views=training.views if stage == "frozen" and experiment.augmentation else 0,
     )

@@ -1,15 +1,15 @@
 """Describes backbones and finished models without loading them."""
 
-import functools
-from importlib.metadata import version
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from dr_lab.base.cache import cached
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import cache_folder, write_text
-from dr_lab.base.keys import code_version, file_digest, key_of
+from dr_lab.base.keys import file_digest, key_of
+from dr_lab.base.versions import installed, versions_of
 from dr_lab.config.data import Preprocess
 from dr_lab.config.training import Backbone, Inference
 
@@ -73,6 +73,17 @@ def networks_in(model: Model) -> list[Network]:
     return [model] if isinstance(model, Network) else [leaf for member in model.members for leaf in networks_in(member)]
 
 
+def weights_in(model: Model) -> list[str]:
+    """The keys of the model's weights files."""
+    return list(dict.fromkeys(key for network in networks_in(model) for key in (network.backbone, network.head)))
+
+
+def with_weights(model: Model, renamed: Callable[[str], str]) -> Model:
+    if isinstance(model, Network):
+        return model.model_copy(update={"backbone": renamed(model.backbone), "head": renamed(model.head)})
+    return model.model_copy(update={"members": [with_weights(member, renamed) for member in model.members]})
+
+
 def mean_of(members: list[Model], classes: int, weights: list[float] | None = None) -> Joined:
     equal = [1 / len(members)] * len(members)
     return Joined(how="mean", members=members, columns=[list(range(classes))] * len(members), weights=weights or equal)
@@ -94,14 +105,11 @@ def describe(backbone: Backbone, size: tuple[int, int] | None, stages: bool = Fa
     name = backbone.model or backbone.name
     model, usual_size = SHORT_NAMES.get(name, (name, None))
     asked = model, weights, backbone.size or size or usual_size, features
-    path = cache_folder("backbones") / f"{key_of(asked, _timm_version(), code_version('dr_lab.models.backbones'))}.json"
-    if not path.exists():
+
+    def write(path: Path) -> None:
         from dr_lab.models.backbones import measure
 
-        write_text(path, measure(*asked).model_dump_json())
-    return BackboneSpec.model_validate_json(path.read_bytes())
+        path.write_text(measure(*asked).model_dump_json())
 
-
-@functools.cache
-def _timm_version() -> str:
-    return version("timm")
+    key = key_of(asked, installed("timm"), versions_of("backbones", "features"))
+    return BackboneSpec.model_validate_json(cached("backbones", f"{key}.json", write).read_bytes())

@@ -28,11 +28,11 @@ def footprint(plan: Plan) -> Footprint:
     for cell in plan.cells:
         setting, spec, experiment = cell.setting, cell.setting.spec, cell.study.experiment
         images, classes, feature_bytes = (
-            len(setting.images.slots),
+            len(setting.images),
             len(cell.study.dataset.classes),
             spec.width * FLOAT_BYTES,
         )
-        cache[setting.images.store.folder] = images * (3 * int(np.prod(spec.size)) + FACTS.itemsize)
+        cache[setting.images.digest] = images * (3 * int(np.prod(spec.size)) + FACTS.itemsize)
         cache[spec] = spec.parameters * FLOAT_BYTES
         run[cell.key] = images * classes * PROBABILITY_BYTES + LOG_BYTES
         if setting.pretraining or not setting.finetunes:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from dr_lab.base.classes import Classes
+from dr_lab.base.errors import DrLabError
 from dr_lab.base.keys import seed_of
 from dr_lab.data.sampler import Draw, Sampler
 from dr_lab.models.schedule import Schedule
@@ -69,14 +70,20 @@ class Job:
 
     @cached_property
     def first_draw(self) -> Draw:
-        return Sampler(partial(self.strategy.draw, self.rows), 1, 1, self.seed).one_pass()
+        try:
+            draw = Sampler(partial(self.strategy.draw, self.rows), 1, 1, self.seed).one_pass()
+            self.rows.labels[draw.rows].max()  # some rows, and none but training rows
+        except Exception as error:  # it may be the user's own code
+            raise DrLabError(f"{self.strategy} cannot draw its rows: {type(error).__name__}: {error}") from error
+        return draw
 
     @property
     def copies(self) -> int:
         return int(np.count_nonzero(self.first_draw.copies))
 
-    def budgeted(self, schedule: Schedule, natural: bool, drawn: int) -> Schedule:
+    def budgeted(self, schedule: Schedule, drawn: int) -> Schedule:
         """`drawn` is the length of one pass through the strategy's own draw."""
+        natural = schedule.budget == "natural"
         steps = math.ceil(drawn / schedule.batch_size) if natural else max(round(schedule.steps * self.share), 1)
         changes: dict[str, object] = {"steps": steps}
         if self.is_stage:  # conditions and per-class metrics are about the whole task

@@ -6,14 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from dr_lab.base import team
+from dr_lab.base.cache import cache_folder
 from dr_lab.base.errors import DrLabError, Faults
-from dr_lab.base.files import cache_folder
 from dr_lab.base.keys import key_of
+from dr_lab.base.versions import versions_of
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.variants import variants_of
 from dr_lab.data.recipes import Recipe
 from dr_lab.planning.jobs import Job
-from dr_lab.planning.setting import Setting
+from dr_lab.planning.setting import Inputs, Setting
 from dr_lab.planning.study import Studies, Study
 from dr_lab.run_folder.folder import RunFolder
 from dr_lab.run_folder.records import Place
@@ -48,19 +49,33 @@ class Cell:
         return self.study.scored(self.place.fold, self.place.seed)
 
     @cached_property
-    def key(self) -> str:
+    def inputs(self) -> dict[str, str]:
+        """A digest of each thing that the cell depends on. One that follows from another comes after it."""
         experiment, setting, jobs = self.study.experiment, self.setting, self.jobs
-        evaluation = experiment.evaluation
-        return key_of(
-            [setting.model_key(job) for job in jobs],
-            [setting.images.contents[rows] for rows in self.scored.values()],
-            [experiment.preprocess, experiment.inference.flips, experiment.inference.average],
-            "runtime" in evaluation.score,
-            # A trial is chosen by the evaluation's aim.
-            evaluation.model_dump(include={"metric", "score", "decision", "at_specificity", "at_prevalence"})
-            if len(jobs) > 1
-            else None,
-        )
+        evaluation, contents = experiment.evaluation, setting.images.contents
+        strategies = [job.strategy for trial in jobs for job in (trial, *trial.leaves())]
+        fits = [inputs for job in self.leaves for inputs in setting.fit_inputs(job)]
+        aim = evaluation.model_dump(include={"metric", "score", "decision", "at_specificity", "at_prevalence"})
+        inputs: Inputs = {
+            "the preprocessing": [experiment.preprocess, setting.spec.size],
+            "the images": setting.images.digest,
+            "the training mode": setting.finetunes,
+            "the strategy or its number of trials": [strategy.options for strategy in strategies],
+            "the code of the strategy": [strategy.code_version for strategy in strategies],
+            **{name: [fit[name] for fit in fits] for name in fits[0]},
+            "the images that are scored": [contents[rows] for rows in self.scored.values()],
+            "the inference settings": [experiment.inference.flips, experiment.inference.average],
+            "dr-lab's code for inference": versions_of("inference"),
+            "whether the score counts runtime": "runtime" in evaluation.score,
+            "the aim by which a trial is chosen": aim if len(jobs) > 1 else None,
+            "dr-lab's code for choosing a trial": versions_of("decisions") if len(jobs) > 1 else None,
+        }
+        return {name: key_of(value) for name, value in inputs.items()}
+
+    @cached_property
+    def key(self) -> str:
+        # All the images are there to explain a change. What counts is those that the cell trains on and scores.
+        return key_of({name: value for name, value in self.inputs.items() if name != "the images"})
 
 
 @dataclass(frozen=True)
@@ -111,7 +126,7 @@ def make_plan(experiment: Experiment) -> Plan:
 
     maker = Studies()
     # Ranks and other launches wait here, and then find the images cached.
-    with team.claim(cache_folder("locks") / key_of(experiment.data)):
+    with team.claim(cache_folder("locks") / f"{key_of(experiment.data)}.lock"):
         studies = {name: maker.of(variant) for name, variant in variants.items()}
         for study in studies.values():
             study.settings  # noqa: B018

@@ -61,8 +61,9 @@ class Study:
         order = "ordered grades" if classes.ordinal else "unordered (for grades, set data.ordinal=true)"
         lines = [self.dataset.describe(), *([f"classes: {order}"] if len(classes) > 2 else [])]
         if self.dataset.manifests[MAIN].has_patients:
-            groups = self.dataset.rows.group.iloc[self.dataset.rows_of(MAIN)].nunique()
-            lines.append(f"patients: {groups:,} groups, each kept in one fold")
+            patients, groups = self.dataset.rows[["patient", "group"]].iloc[self.dataset.rows_of(MAIN)].nunique()
+            joined = f", in {groups:,} groups since some share a picture" if groups < patients else ""
+            lines.append(f"patients: {patients:,}{joined}, each kept in one fold")
         else:
             lines.append("patients: not known (if some have several images, set data.group or data.group_pattern)")
         lines.append(f"preprocessing: {', '.join(name for name, _ in self.dataset.cache.recipe.steps)}")

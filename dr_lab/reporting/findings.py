@@ -26,7 +26,12 @@ def shortcut_sheet(audit: dict[str, Any]) -> Sheet:
 def audit_sentences(audit: dict[str, Any]) -> list[str]:
     sentences = []
     for name, own in audit["sets"].items():
-        patients = "patient or lesion ids are known" if own["has_patients"] else "patient ids are not known"
+        known = (
+            f"there are {own['patients']:,} patients or lesions"
+            if "patients" in own
+            else "patient or lesion ids are known"
+        )
+        patients = known if own["has_patients"] else "patient ids are not known"
         left_out = "".join(f" Left out, {reason}: {count:,}." for reason, count in own["left_out"].items())
         sentences.append(f"{name}: {own['images']:,} images in {own['groups']:,} groups; {patients}.{left_out}")
     found = audit["duplicates"]

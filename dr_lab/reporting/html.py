@@ -1,13 +1,10 @@
 """Fills a template. Every value is escaped, and every picture lies inside the page."""
 
 import base64
-from pathlib import Path
 
 import cv2
 import jinja2
 import numpy as np
-
-from dr_lab.base.files import write_text
 
 
 def _uri(kind: str, content: bytes) -> str:
@@ -18,9 +15,9 @@ def _jpeg_uri(image: np.ndarray) -> str:
     return _uri("jpeg", cv2.imencode(".jpg", image[..., ::-1])[1].tobytes())
 
 
-def write_page(path: Path, template: str, **values: object) -> None:
+def render(template: str, **values: object) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("dr_lab.reporting"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     pages.filters |= {"svg_uri": lambda text: _uri("svg+xml", text.encode()), "jpeg_uri": _jpeg_uri}
-    write_text(path, pages.get_template(template).render(values))
+    return pages.get_template(template).render(values)

@@ -14,7 +14,7 @@ from dr_lab.data.splits import Splits
 from dr_lab.data.steps import resized
 from dr_lab.reporting.figures import histograms
 from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
-from dr_lab.reporting.html import write_page
+from dr_lab.reporting.html import render
 from dr_lab.reporting.sheets import Entry, Sheet
 
 SAMPLES_A_CLASS = 4
@@ -39,7 +39,8 @@ def fold_sheet(dataset: Dataset, splits: Splits, seed: int) -> Sheet:
     return sheet
 
 
-def write_inspection(path: Path, experiment: Experiment, dataset: Dataset, folds: Sheet, audit: dict[str, Any]) -> None:
+def inspection_page(experiment: Experiment, dataset: Dataset, folds: Sheet, audit: dict[str, Any], lists: str) -> str:
+    """`lists` is the folder that holds the audit's lists."""
     rows, images = dataset.rows, dataset.images(dataset.cache.size)
     augment = Augmenter(experiment.augmentation or [], dataset.cache.size)
     main = rows[rows.set == MAIN]
@@ -52,13 +53,13 @@ def write_inspection(path: Path, experiment: Experiment, dataset: Dataset, folds
     duplicates = (
         duplicates[duplicates.picture.isin(duplicates.picture.unique()[:MOST_SHOWN])].groupby("picture").head(4)
     )
-    write_page(
-        path,
+    return render(
         "inspection.html",
         title=f"dr-lab inspect: {experiment.name}",
         synthetic=bool(experiment.data.synthetic),
         audit=[f"{dataset.manifests[MAIN].describe().splitlines()[0]}.", *audit_sentences(audit)],
         folds=folds,
+        lists=lists,
         shortcuts=shortcut_sheet(audit),
         histograms=histograms(dataset.cache.facts(main.key.tolist(), "size")),
         samples={

@@ -1,6 +1,8 @@
 """A methods paragraph that is true to the run."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from dr_lab.analysis.comparison import Comparison
 from dr_lab.analysis.decisions import describe_aim
@@ -9,14 +11,16 @@ from dr_lab.base.console import counted
 from dr_lab.config.experiment import HELD_OUT, MAIN, PRETRAIN
 from dr_lab.config.section import name_and_options
 from dr_lab.config.variants import BEST
+from dr_lab.models.schedule import Schedule
+from dr_lab.models.spec import networks_in
 from dr_lab.reporting.words import listed, metric_name
-from dr_lab.run_folder.folder import RunFolder
+from dr_lab.run_folder.finished import FinishedRun
 
 WEIGHTS = {"pretrained": "timm's pretrained weights", "random": "random weights"}
 FEATURES = {"pooled": "pooled output", "stages": "pooled output and statistics of four stages", "map": "last map"}
 
 
-def methods(folder: RunFolder, comparison: Comparison) -> str:
+def methods(folder: FinishedRun, comparison: Comparison) -> str:
     return " ".join(
         filter(
             None,
@@ -25,7 +29,7 @@ def methods(folder: RunFolder, comparison: Comparison) -> str:
     )
 
 
-def _data(folder: RunFolder) -> list[str]:
+def _data(folder: FinishedRun) -> list[str]:
     record, experiment = folder.record, folder.experiment
     data, facts, evaluation = record.audit["sets"][MAIN], record.facts, record.question.evaluation
     counts = ", ".join(f"{name}: {count:,}" for name, count in data["counts"].items())
@@ -51,80 +55,99 @@ def _data(folder: RunFolder) -> list[str]:
     ]
 
 
-def _frozen(folder: RunFolder) -> list[str]:
-    """By their schedules, since a sweep's first variant need not have the experiment's own backbones or mode."""
-    return [name for name, schedule in folder.record.facts["schedules"].items() if schedule["settling"]]
+def _values(schedules: list[Schedule], name: str) -> str:
+    """One value, or those that folds or a sweep's chosen variants had."""
+    values = sorted({getattr(schedule, name) for schedule in schedules})
+    shown = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in values]
+    return f"{shown[0]} to {shown[-1]}" if len(shown) > 3 else " or ".join(shown)
 
 
-def _backbones(folder: RunFolder) -> Iterator[str]:
-    record, training = folder.record, folder.experiment.training
-    frozen = _frozen(folder)
+def _optimisation(schedules: list[Schedule]) -> str:
+    of = partial(_values, schedules)
+    rounds = f"{of('rounds')} rounds of " if of("rounds") != "1" else ""
+    falling = f", times {of('layer_decay')} for each earlier block" if of("layer_decay") != "1" else ""
+    decay = of("weight_decay" if schedules[0].trains_backbone else "head_weight_decay")
+    return (
+        f"with {of('optimizer')} at a rate of {of('lr')} ({of('shape')} schedule{falling}), a weight decay of {decay} "
+        f"and batches of {of('batch_size')}, for {rounds}at most {of('epochs')} epoch{'s' * (of('epochs') != '1')} "
+        f"with a patience of {of('patience')}"
+    )
+
+
+def _backbones(folder: FinishedRun) -> Iterator[str]:
+    """From the settings that each fit saved."""
+    record = folder.record
     if PRETRAIN in record.audit["sets"]:
         images = record.audit["sets"][PRETRAIN]["images"]
         yield f"Each backbone was first trained on {images:,} images of another set, none shared with a scored set."
-    for name, spec in record.backbones.items():
-        schedule, start = record.facts["schedules"][name], WEIGHTS.get(spec.weights, "weights from a file")
-        if name in frozen:
-            how = f"frozen under a new head on its {FEATURES[spec.features]}"
-        else:
-            how = f"fine-tuned in its last {counted(training.blocks, 'block')}" if training.blocks else "fine-tuned"
-            how += f" under a head on its {FEATURES[spec.features]}"
-        rounds = f"{schedule['rounds']} rounds of " if schedule["rounds"] > 1 else ""
-        # Runs saved before `layer_decay` existed had none.
-        decay = schedule.get("layer_decay", 1)
-        falling = f", times {decay:g} for each earlier block" if decay < 1 else ""
-        yield (
-            f"{spec.model} ({start}, {spec.size[0]} × {spec.size[1]} px) was {how}, "
-            f"with {schedule['optimizer']} at a rate of {schedule['lr']:g} ({schedule['shape']} schedule{falling}) "
-            f"and batches of {schedule['batch_size']}, for {rounds}at most {counted(schedule['epochs'], 'epoch')} "
-            f"with a patience of {schedule['patience']}."
-        )
+    alike: dict[tuple, list[Schedule]] = defaultdict(list)
+    for fit in record.fits:
+        schedule = fit.schedule
+        alike[fit.backbone, fit.spec, schedule.stage, schedule.blocks, tuple(schedule.hidden)].append(schedule)
+    for (_, spec, stage, blocks, hidden), schedules in alike.items():
+        start = WEIGHTS.get(spec.weights, "weights from a file")
+        layers = f" (hidden layers of {listed(list(map(str, hidden)))} units)" if hidden else ""
+        head = f"head{layers} on its {FEATURES[spec.features]}"
+        extent = f" in its last {counted(blocks, 'block')}" if blocks else ""
+        how = {
+            "pretraining": "pre-trained",
+            "frozen": f"frozen under a new {head}",
+            "finetuning": f"fine-tuned{extent} under a {head}",
+            "retraining": "then given a new head by the strategies that retrain it",
+        }[stage]
+        yield f"{spec.model} ({start}, {spec.size[0]} × {spec.size[1]} px) was {how}, {_optimisation(schedules)}."
 
 
-def _training(folder: RunFolder) -> Iterator[str]:
-    training = folder.experiment.training
-    frozen, schedules = _frozen(folder), folder.record.facts["schedules"]
-    finetunes = len(frozen) < len(schedules)
-    transforms = ", ".join(name_and_options(entry)[0] for entry in folder.record.facts["augmentation"])
-    if not transforms or not (finetunes or training.views):
-        yield "There was no base augmentation."
-    else:
-        yield f"All strategies shared one augmentation ({transforms})."
+def _training(folder: FinishedRun) -> Iterator[str]:
+    schedules = [fit.schedule for fit in folder.record.fits if fit.schedule.stage in ("frozen", "finetuning")]
+    frozen = [schedule for schedule in schedules if schedule.stage == "frozen"]
+    augmented = [s for s in schedules if s.augmentation and (s.views or s.trains_backbone)]
+    if augmented:
+        transforms = dict.fromkeys(", ".join(name_and_options(x)[0] for x in s.augmentation) for s in augmented)
+        yield f"All strategies shared one augmentation ({'; or '.join(transforms)})."
         if frozen:
-            yield f"A frozen backbone gave {counted(training.views, 'fixed view')} of each image beside the plain one."
+            views = _values(frozen, "views")
+            yield f"A frozen backbone gave {views} fixed view{'s' * (views != '1')} of each image beside the plain one."
+    else:
+        yield "There was no base augmentation."
 
-    if training.budget == "natural":
+    if any(schedule.budget == "natural" for schedule in schedules):
         yield "Each strategy's epoch was one pass through its own draw, so budgets were not equal."
-    elif not finetunes:
+    elif len(frozen) == len(schedules):
         yield "Every strategy trained by gradient had the same cap on optimiser steps."
     else:
         yield "Every strategy had the same cap on optimiser steps;"
         yield "a head retrained after fine-tuning came on top, as did its control's."
 
-    kept = f"The checkpoint with the best validation {metric_name(training.stop_metric)} was kept"
-    if conditions := [f"{metric_name(name)} at least {least:g}" for name, least in training.keep_if.items()]:
-        kept += f", among those with {listed(conditions)} if any had"
-    yield f"{kept}."
+    stop_metrics = dict.fromkeys(metric_name(schedule.stop_metric) for schedule in schedules)
+    kept = f"The checkpoint with the best validation {' or '.join(stop_metrics)} was kept"
+    conditions = [f"{metric_name(name)} at least {least:g}" for s in schedules for name, least in s.keep_if.items()]
+    if conditions:
+        kept += f", among those with {listed(list(dict.fromkeys(conditions)))} if any had"
+    if schedules:
+        yield f"{kept}."
     if frozen:
-        settling = schedules[frozen[0]]["settling"]
-        yield f"On a frozen backbone, none was kept from the first {settling:.0%} of the epochs."
+        yield f"On a frozen backbone, none was kept from the first {frozen[0].settling:.0%} of the epochs."
 
 
-def _choices(folder: RunFolder) -> Iterator[str]:
-    facts, inference = folder.record.facts, folder.experiment.inference
+def _choices(folder: FinishedRun) -> Iterator[str]:
+    facts, variant = folder.record.facts, folder.record.question.variant
+    networks = [network for saved in folder.models if saved.variant == variant for network in networks_in(saved.model)]
     if facts["trials"] > 1:
         yield f"Each strategy had {facts['trials']} trials, of which inner validation chose one in each fold."
     if len(facts["variants"]) > 1:
-        yield f"These are the settings of the first of {len(facts['variants'])} variants."
-    if folder.record.question.variant == BEST:
+        what = "data, split and preprocessing" if variant == BEST and folder.record.format > 1 else "settings"
+        yield f"These are the {what} of the first of {len(facts['variants'])} variants."
+    if variant == BEST:
         yield "Inner validation chose among the variants within each outer fold."
-    if inference.flips:
-        yield f"We averaged the {inference.average} of {len(inference.flips) + 1} flipped views."
+    for average, flips in dict.fromkeys((x.inference.average, len(x.inference.flips)) for x in networks):
+        if flips:
+            yield f"We averaged the {average} of {flips + 1} flipped views."
     if folder.experiment.blends:
         yield "Blend weights were fitted on inner validation in each fold."
 
 
-def _scoring(folder: RunFolder, comparison: Comparison) -> list[str]:
+def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
     question, packages = comparison.question, folder.record.packages
     aim = describe_aim(next(iter(comparison.scores[HELD_OUT].values())).metrics)
     kind = "quadratic " if question.metric == "kappa" and question.classes.ordinal else ""

@@ -8,20 +8,21 @@ import pandas as pd
 from dr_lab.analysis.comparison import Comparison, Learner
 from dr_lab.analysis.views import DECISIONS
 from dr_lab.base.console import counted
-from dr_lab.base.files import write_text
 from dr_lab.config.experiment import BASELINE, MAIN
+from dr_lab.data.overlap import IN_ANOTHER_SET
+from dr_lab.data.sources.manifest import describe_equal_ids
 from dr_lab.reporting import figures
 from dr_lab.reporting.answer import answer
 from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
-from dr_lab.reporting.html import write_page
+from dr_lab.reporting.html import render
 from dr_lab.reporting.methods import methods
 from dr_lab.reporting.sheets import Sheet
 from dr_lab.reporting.tables import Tables
-from dr_lab.reporting.words import first_of
-from dr_lab.run_folder.folder import RunFolder
+from dr_lab.reporting.words import first_of, listed
+from dr_lab.run_folder.finished import REPORT_PARTS, FinishedRun
 
 
-def write_report(folder: RunFolder, comparison: Comparison) -> tuple[Sheet, list[str]]:
+def write_report(folder: FinishedRun, comparison: Comparison) -> tuple[Sheet, list[str]]:
     """Gives the ranked table, and the sentences that go with it."""
     record, experiment, tables = folder.record, folder.experiment, Tables(folder, comparison)
     by_backbone: dict[str, list[Learner]] = {}
@@ -40,8 +41,7 @@ def write_report(folder: RunFolder, comparison: Comparison) -> tuple[Sheet, list
 
     cells, sentences = folder.table("cells.csv"), answer(comparison)
     notices = _notices(folder, cells)
-    write_page(
-        folder.path / "report.html",
+    page = render(
         "report.html",
         title=f"dr-lab: {experiment.name}",
         synthetic=bool(experiment.data.synthetic),
@@ -62,11 +62,12 @@ def write_report(folder: RunFolder, comparison: Comparison) -> tuple[Sheet, list
         methods=methods(folder, comparison),
         fingerprint=record.data_fingerprint,
     )
+    folder.inventory.write_text("report.html", page)
     return sheets["tuned"], [*sentences, *notices]
 
 
 def _figures(
-    folder: RunFolder, comparison: Comparison, by_backbone: dict[str, list[Learner]], about: str
+    folder: FinishedRun, comparison: Comparison, by_backbone: dict[str, list[Learner]], about: str
 ) -> dict[str, dict[str, str]]:
     history, data = folder.table("history.csv"), ", synthetic data" if folder.experiment.data.synthetic else ""
     pictures: dict[str, dict[str, str]] = {"forest": {}, "curves": {}, "learning": {}}
@@ -81,25 +82,18 @@ def _figures(
     return pictures
 
 
-def _save_parts(folder: RunFolder, sheets: list[Sheet], pictures: dict[str, dict[str, str]]) -> None:
-    # Or a removed set's or backbone's old part would pass for a new one.
-    for pattern in (
-        "tables/set_*",
-        "tables/variants.*",
-        "tables/backbones.*",
-        *(f"figures/{kind}_*.svg" for kind in pictures),
-    ):
-        for path in folder.path.glob(pattern):
-            path.unlink()
-    for sheet in sheets:
-        write_text(folder.path / "tables" / f"{sheet.name}.md", sheet.markdown())
-        write_text(folder.path / "tables" / f"{sheet.name}.tex", sheet.latex())
+def _save_parts(folder: FinishedRun, sheets: list[Sheet], pictures: dict[str, dict[str, str]]) -> None:
+    parts = {f"tables/{sheet.name}.md": sheet.markdown() for sheet in sheets}
+    parts |= {f"tables/{sheet.name}.tex": sheet.latex() for sheet in sheets}
     for kind, own in pictures.items():
-        for backbone, picture in own.items():
-            write_text(folder.path / "figures" / f"{kind}_{re.sub(r'[^A-Za-z0-9_.-]', '_', backbone)}.svg", picture)
+        parts |= {f"figures/{kind}_{re.sub(r'[^A-Za-z0-9_.-]', '_', name)}.svg": svg for name, svg in own.items()}
+    # Or a removed set's or backbone's old part would pass for a new one.
+    folder.inventory.remove(name for name in folder.result_files if name.startswith(REPORT_PARTS) and name not in parts)
+    for name, text in parts.items():
+        folder.inventory.write_text(name, text)
 
 
-def _notices(folder: RunFolder, cells: pd.DataFrame) -> list[str]:
+def _notices(folder: FinishedRun, cells: pd.DataFrame) -> list[str]:
     record, notices = folder.record, []
     if record.missing:
         shown = "; ".join(first_of(record.missing, 10))
@@ -112,12 +106,24 @@ def _notices(folder: RunFolder, cells: pd.DataFrame) -> list[str]:
             "Cells of one backbone ran at different precisions, which adds noise to their differences. "
             "cells.csv shows which; training.precision sets one for all."
         )
+    if mixed := [f"{name} ({numbers})" for name, numbers in record.packages.items() if ", " in numbers]:
+        notices.append(
+            f"Cells were trained with different versions of {listed(mixed)}, which may add noise to their differences. "
+            "To train all with one, run the experiment in a new output folder."
+        )
     if unmet := int((~cells.met_conditions).sum()):
         notices.append(f"In {counted(unmet, 'cell')} no epoch met training.keep_if; the best was kept all the same.")
     if not record.audit["sets"][MAIN]["has_patients"]:
         notices.append(
             "Patient ids are not known. If a patient has several images, scores flatter and intervals are too narrow."
         )
+    for name, about in record.audit["sets"].items():
+        if count := about["left_out"].get(IN_ANOTHER_SET):
+            notices.append(
+                f"{name}: {counted(count, 'image')} left out, since the picture or patient is also in another set."
+            )
+        if count := about.get("ids_in_other_sets"):
+            notices.append(f"{name}: {describe_equal_ids(count)}")
     if record.skipped:
         notices.append(
             "Skipped: " + "; ".join(f"{name}, since {reason}" for name, reason in record.skipped.items()) + "."

@@ -1,6 +1,5 @@
 """A run's results, worked out from its saved predictions alone."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -8,19 +7,20 @@ import pandas as pd
 
 from dr_lab.analysis.comparison import CELL, LEARNER, Comparison, Learner, compare, numbers_of, probabilities_of
 from dr_lab.analysis.metrics import Metrics
-from dr_lab.base.csvs import write_csv
-from dr_lab.run_folder.folder import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, RunFolder
+from dr_lab.base.csvs import read_csv
+from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
 
 
-@dataclass(frozen=True)
 class Results:
-    """The tables of a run folder, read from disk whenever they are asked for."""
+    """A snapshot of a run's tables. A later run in the same folder does not change it."""
 
-    folder: RunFolder = field(repr=False)
+    def __init__(self, folder: FinishedRun) -> None:
+        self.path: Path = folder.path
+        # Unparsed, since the command line never looks at them.
+        self._files = {name: folder.read(name) for name in (SCORED_TABLE, "summary.csv", "verdicts.csv")}
 
-    @property
-    def path(self) -> Path:
-        return self.folder.path
+    def __repr__(self) -> str:
+        return f"Results({self.path})"
 
     @property
     def predictions(self) -> pd.DataFrame:
@@ -35,22 +35,23 @@ class Results:
         return self._table("verdicts.csv")
 
     def _table(self, name: str) -> pd.DataFrame:
-        table = self.folder.table(name)
+        table = read_csv(self._files[name])
         return table.astype(dict.fromkeys(table.select_dtypes("category"), "str"))
 
 
-def analyse(folder: RunFolder) -> Comparison:
+def analyse(folder: FinishedRun) -> Comparison:
     """Writes the summary and the verdicts."""
     question = folder.record.question
+    folder.check_tables()
     runtimes = folder.table("cells.csv").groupby(LEARNER, observed=True).runtime.mean()
     comparison = compare(folder.table(SCORED_TABLE), folder.table(VALIDATION_TABLE), question, runtimes.to_dict())
     data = "synthetic" if folder.experiment.data.synthetic else "real"
     for name in ("summary", "verdicts", "backbones"):
-        write_csv(folder.path / f"{name}.csv", getattr(comparison, name).assign(data=data))
+        folder.write_table(f"{name}.csv", getattr(comparison, name).assign(data=data))
     return comparison
 
 
-def training_scores(folder: RunFolder, names: list[str]) -> dict[Learner, dict[str, float]]:
+def training_scores(folder: FinishedRun, names: list[str]) -> dict[Learner, dict[str, float]]:
     """Each learner's metrics on its own training rows, under the tuned rule."""
     question, table = folder.record.question, folder.table(TRAINING_TABLE)
     table = table[table.variant == question.variant]

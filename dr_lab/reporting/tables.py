@@ -12,7 +12,7 @@ from dr_lab.config.experiment import BASELINE, HELD_OUT
 from dr_lab.reporting.results import training_scores
 from dr_lab.reporting.sheets import Entry, Sheet
 from dr_lab.reporting.words import first_of, metric_name, number
-from dr_lab.run_folder.folder import RunFolder
+from dr_lab.run_folder.finished import FinishedRun
 
 Column = Callable[[Learner], Entry]
 
@@ -32,7 +32,7 @@ def _judged(row: Any) -> list[Entry]:
 
 
 class Tables:
-    def __init__(self, folder: RunFolder, comparison: Comparison) -> None:
+    def __init__(self, folder: FinishedRun, comparison: Comparison) -> None:
         self.folder, self.comparison, self.learners = folder, comparison, comparison.ranking()
         self.metric, self.held_out = comparison.question.metric, comparison.scores[HELD_OUT]
         self.headline = list(dict.fromkeys([self.metric, "kappa", "auc", "sensitivity", "specificity", "ppv"]))

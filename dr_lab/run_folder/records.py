@@ -6,9 +6,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from dr_lab.analysis.comparison import Question
+from dr_lab.base.checksums import Checksum
+from dr_lab.config.experiment import Experiment
+from dr_lab.models.schedule import Schedule
 from dr_lab.models.spec import BackboneSpec, Model
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Place(BaseModel):
@@ -24,6 +27,10 @@ class Place(BaseModel):
         return f"{self.variant} {self.backbone} {self.strategy} fold {self.fold} seed {self.seed}".strip()
 
 
+class LaunchedCell(Place):
+    key: str
+
+
 class Fit(BaseModel):
     """One call of the Trainer."""
 
@@ -35,6 +42,15 @@ class Fit(BaseModel):
     seconds: float
     drawn: list[int] = []  # the rows of each class in one pass
     copies: int = 0  # how many of them are synthetic
+    schedule: Schedule | None = None  # None for a head that is not trained by gradient
+    packages: dict[str, list[str]] = {}
+
+
+class WeightsRecord(BaseModel):
+    """Written after the weights, so that it marks them as whole."""
+
+    files: dict[str, Checksum]  # they, and any backbone whose features they were fitted on
+    fit: Fit | None = None  # None for published weights
 
 
 class CellRecord(BaseModel):
@@ -46,6 +62,10 @@ class CellRecord(BaseModel):
     seconds: float
     runtime: float  # of predicting one image, if the score asks for it
     hardware: str
+    pretraining: Fit | None = None
+    packages: dict[str, list[str]] = {}  # those that trained its models and scored its images
+    inputs: dict[str, str] = {}  # what its key was made of
+    files: dict[str, Checksum] = {}  # its probabilities and weights
 
 
 class Failure(BaseModel):
@@ -58,6 +78,7 @@ class SavedModel(Place):
     rule: list[float]
     calibration: list[float]
     held_out_auc: float | None
+    made_from: dict[str, str] = {}  # what another run must have too, to blend with this model
 
 
 def chosen_folds(folds: list[SavedModel], how: str | None) -> list[int]:
@@ -66,13 +87,24 @@ def chosen_folds(folds: list[SavedModel], how: str | None) -> list[int]:
     return [ranked[(len(ranked) - 1) // 2]] if how == "median" else sorted(ranked)
 
 
+class FitSettings(BaseModel):
+    """Settings with which one or more of the reported cells were trained."""
+
+    backbone: str
+    spec: BackboneSpec
+    schedule: Schedule
+
+
 class RunRecord(BaseModel):
     format: int = FORMAT
     question: Question
     data_fingerprint: str
-    packages: dict[str, str]
+    packages: dict[str, str]  # those that trained the cells
     backbones: dict[str, BackboneSpec]
     facts: dict[str, Any]  # for the methods paragraph
     audit: dict[str, Any]
     skipped: dict[str, str]  # strategies that do not apply, and why
     missing: list[str]  # cells that are not done
+    fits: list[FitSettings]
+    weights: dict[str, str]  # the digest of each file that the models need
+    experiment: Experiment  # config.yaml is a copy, which users may edit

@@ -1,21 +1,17 @@
 """Reads an experiment's list of strategies into the contenders of its comparison."""
 
-import importlib
-import importlib.util
 import itertools
 import math
 import random
-import sys
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.keys import code_version
 from dr_lab.config.experiment import BASELINE, Experiment
 from dr_lab.config.section import as_list, name_and_options
 from dr_lab.strategies.parts import PARTS
+from dr_lab.strategies.plugins import load_plugin
 from dr_lab.strategies.sampling import RetrainHead
 from dr_lab.strategies.strategy import Strategy, parts_of
 
@@ -55,26 +51,6 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
     if retrains and experiment.training.mode == "finetune" and RetrainHead.name not in recipes:
         contenders.append(Contender(RetrainHead.name, (Strategy((RetrainHead(),)),) * trials))
     return contenders
-
-
-def load_plugin(plugin: str) -> None:
-    """Imports a user's module, by name or by file, so that its parts register themselves."""
-    try:
-        if not plugin.endswith(".py"):
-            importlib.import_module(plugin)
-            return
-        name = f"dr_lab_plugin_{Path(plugin).stem}"
-        spec = importlib.util.spec_from_file_location(name, plugin)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        # Compiled from the source each time: Python's own cache misses an edit within the same second.
-        exec(compile(Path(plugin).read_bytes(), plugin, "exec"), vars(sys.modules[name]))
-        code_version.cache_clear()
-    except DrLabError:
-        raise
-    except Exception as error:  # the user's own code
-        mend = f". For the file, write {plugin}.py" if Path(f"{plugin}.py").is_file() else ""
-        raise DrLabError(f"plugins: {plugin} cannot be loaded: {type(error).__name__}: {error}{mend}") from None
 
 
 def _distinct_names(entries: list[Entry]) -> list[str]:

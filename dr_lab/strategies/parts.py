@@ -5,8 +5,6 @@ Hooks use only the methods of the tensors they are given, so reading an experime
 
 from __future__ import annotations
 
-import inspect
-import marshal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +14,10 @@ import numpy as np
 
 from dr_lab.base.classes import Classes
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.keys import code_version, digest
+from dr_lab.base.keys import key_of
 from dr_lab.config.section import Named, Section
 from dr_lab.data.sampler import Draw
+from dr_lab.strategies.plugins import live_version, module_version
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,13 +62,15 @@ class Part(Section):
     search: ClassVar[dict[str, tuple[Any, ...]]] = {}  # what `training.trials` tries; the default first
     raises_recall: ClassVar[bool] = True  # of the rare class under argmax; the common suite holds it to that
     needs_linear_output: ClassVar[bool] = False
+    version: ClassVar[int] = 1  # raised when the same options would train another model
+    source_version: ClassVar[str | None] = None  # of a user's module, as it was when it registered the part
 
     @classmethod
-    def code(cls) -> str:
-        """The version of the part's module. One typed into a notebook has no file, so its functions stand in."""
-        if getattr(sys.modules[cls.__module__], "__spec__", None):
-            return code_version(cls.__module__)
-        return digest(b"".join(marshal.dumps(f.__code__, 2) for f in vars(cls).values() if inspect.isfunction(f)))
+    def code_version(cls) -> list[Any]:
+        """Of this class and those that it builds on."""
+        numbers = [vars(kind).get("version") for kind in cls.__mro__]
+        is_builtin = cls.__module__.startswith("dr_lab.")
+        return [[n for n in numbers if n], None if is_builtin else cls.source_version or key_of(live_version(cls))]
 
     def refusal(self, rows: Rows) -> str | None:
         """Why the part cannot work on these rows, if it cannot."""
@@ -191,7 +192,11 @@ def register(name: str) -> Callable[[Kind], Kind]:
     def add(part: Kind) -> Kind:
         if name in PARTS and PARTS[name].__module__ != part.__module__:
             raise DrLabError(f"{part.__module__}: the strategy '{name}' exists already. Choose another name.")
-        part.name = name
+        module = part.__module__
+        is_users_module = not module.startswith(("dr_lab.", "__main__")) and hasattr(
+            sys.modules.get(module), "__file__"
+        )
+        part.name, part.source_version = name, module_version(module) if is_users_module else None
         PARTS[name] = part
         return part
 

@@ -41,8 +41,18 @@ class Strategy:
         return Strategy(tuple(part for part in self.parts if not isinstance(part, dropped)))
 
     @property
-    def identity(self) -> list[Any]:
-        return [(part.name, part, part.code()) for part in self.parts]
+    def options(self) -> list[Any]:
+        return [(part.name, part) for part in self.parts]
+
+    @property
+    def code_version(self) -> list[Any]:
+        return [part.code_version() for part in self.parts]
+
+    def __str__(self) -> str:
+        options = ((part.name, part.model_dump(exclude={"augmentation"}, exclude_none=True)) for part in self.parts)
+        return " + ".join(
+            f"{name}({', '.join(f'{k}={v}' for k, v in own.items())})" if own else name for name, own in options
+        )
 
     @property
     def output(self) -> kinds.Output:

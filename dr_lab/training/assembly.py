@@ -39,9 +39,9 @@ def augmented_images(setting: Setting, job: Job) -> AugmentedImages:
 def whole_network(setting: Setting, job: Job, start: Path | None, hardware: Hardware) -> Assembly:
     torch.default_generator.manual_seed(job.seed)
     encoder = Encoder(setting.spec, start)
-    if blocks := setting.experiment.training.blocks:
-        encoder.train_only_last(blocks)
     module, sampler = _module(setting, job, job.rows, encoder, len(job.first_draw.rows))
+    if module.schedule.blocks:
+        encoder.train_only_last(module.schedule.blocks)
     source = augmented_images(setting, job)
     # A transformer's inner stages differ in scale by orders of magnitude.
     if setting.spec.is_pretrained_transformer and setting.spec.features == "stages":
@@ -84,13 +84,8 @@ def drawable_views(setting: Setting, job: Job) -> list[tuple[Augmented, np.ndarr
 
     It lists every copy that a draw of this size could hold, so that no batch waits for one.
     """
-    experiment, source, draw, labels = (
-        setting.experiment,
-        augmented_images(setting, job),
-        job.first_draw,
-        job.rows.labels,
-    )
-    views = experiment.training.views if experiment.augmentation and not setting.finetunes else 0
+    source, draw, labels = augmented_images(setting, job), job.first_draw, job.rows.labels
+    views = setting.schedule(job, whole_network=False).views
     most = np.zeros(len(job.classes), int)
     np.maximum.at(most, labels[draw.rows], draw.copies)
     places, numbers = np.nonzero(np.arange(most.max()) < most[labels, None])
@@ -146,9 +141,7 @@ def _module(
     sampler = job.sampler(rows, schedule)
     counts = np.maximum(job.classes.count(rows.labels[sampler.one_pass().rows]) // views, 1)
     context = Context(counts, job.classes)
-    head = Head(
-        setting.spec.width, len(job.classes), experiment.head.hidden, experiment.head.dropout, job.strategy.output
-    )
+    head = Head(setting.spec.width, len(job.classes), schedule.hidden, schedule.dropout, job.strategy.output)
     if start := job.strategy.one(Start):
         head.output.bias.data = torch.tensor(start.bias(context), dtype=torch.float32)
     metrics = Metrics(job.classes, experiment.evaluation)

@@ -1,5 +1,6 @@
 """Fits a job: trains what no other job has trained yet, and gives the finished model."""
 
+import contextlib
 import shutil
 import time
 from collections.abc import Callable
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from dr_lab.base import team
-from dr_lab.base.files import atomic, cache_folder, write_text
+from dr_lab.base.cache import cached
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.files import atomic
 from dr_lab.base.keys import key_of
+from dr_lab.base.versions import installed_packages
 from dr_lab.models.backbones import fetch_weights, save_weights
 from dr_lab.models.features import Augmented, Banks, FeatureBank
 from dr_lab.models.hardware import CPU, Hardware, one_thread
@@ -21,8 +25,8 @@ from dr_lab.models.spec import Joined, Model, Network
 from dr_lab.planning.jobs import Job
 from dr_lab.planning.setting import Setting
 from dr_lab.run_folder.folder import RunFolder
-from dr_lab.run_folder.records import Fit
-from dr_lab.strategies import Context, Correction, Ensemble, Refit, Retraining, Sampling
+from dr_lab.run_folder.records import Fit, WeightsRecord
+from dr_lab.strategies import Context, Correction, Ensemble, Refit, Retraining, Sampling, Strategy
 from dr_lab.training import assembly
 from dr_lab.training.trainer import OnEpoch, train
 
@@ -31,10 +35,8 @@ OnFitEpoch = Callable[[str, dict[str, Any]], None]
 
 def published_weights(setting: Setting) -> Path:
     """In the cache, so that a compute node without internet finds them."""
-    path = cache_folder("backbones") / f"{key_of(setting.spec)}.safetensors"
-    if not path.exists():
-        fetch_weights(setting.spec, setting.backbone.weights, path)
-    return path
+    fetch = partial(fetch_weights, setting.spec, setting.backbone.weights)
+    return cached("backbones", f"{setting.published_key}.safetensors", fetch)
 
 
 class Fitter:
@@ -50,15 +52,23 @@ class Fitter:
 
     def start(self) -> Path | None:
         """The weights that a cell starts from; None if they are to be random, from the cell's own seed."""
-        setting, path = self.setting, self.folder.weights(self.setting.start_key)
+        setting, folder, key = self.setting, self.folder, self.setting.start_key
         if setting.pretraining:
-            Fitter(setting.before_pretraining, self.folder, self.hardware).network(setting.pretraining, lambda _: None)
+            self.pretraining()
         elif setting.finetunes:
             return None if setting.spec.weights == "random" else published_weights(setting)
-        elif not path.exists():  # a frozen backbone is part of the saved model
-            with team.alone(self.folder.work("locks", setting.start_key)), atomic(path) as copy:
-                shutil.copyfile(published_weights(setting), copy)
-        return path
+        elif not folder.weights_record(key):  # a frozen backbone is part of the saved model
+            with team.alone(folder.work("locks", key)):
+                if not folder.weights_record(key):
+                    with atomic(folder.weights(key)) as copy:
+                        shutil.copyfile(published_weights(setting), copy)
+                    folder.finish_weights(key, WeightsRecord(files=folder.checksums([folder.weights(key)])))
+        return folder.weights(key)
+
+    def pretraining(self) -> Fit | None:
+        if not (job := self.setting.pretraining):
+            return None
+        return Fitter(self.setting.before_pretraining, self.folder, self.hardware).network(job, lambda _: None)
 
     def share_features(self, jobs: list[Job], scored: np.ndarray) -> None:
         """Computes a frozen backbone's features ahead of the cells, so that their time left is a fair guess."""
@@ -69,11 +79,12 @@ class Fitter:
         for flip in ("", *self.setting.experiment.inference.flips):
             bank.ensure(scored, flip)
         # One job for each way of drawing from each set of rows tells all that any job will need.
-        leaves = {key_of(x.train, x.rows.labels, x.strategy.one(Sampling)): x for x in jobs}
+        leaves = {key_of(x.train, x.rows.labels, Strategy(tuple(x.strategy.all(Sampling))).options): x for x in jobs}
         wanted: dict[str, tuple[Augmented, list[np.ndarray]]] = {}
         for leaf in leaves.values():
-            for view, pairs in assembly.drawable_views(self.setting, leaf):
-                wanted.setdefault(view.name, (view, []))[1].append(pairs)
+            with contextlib.suppress(DrLabError):  # a strategy that cannot draw fails in its own cells
+                for view, pairs in assembly.drawable_views(self.setting, leaf):
+                    wanted.setdefault(view.name, (view, []))[1].append(pairs)
         for view, parts in wanted.values():
             bank.slots(view, *np.hstack(parts))
 
@@ -98,7 +109,7 @@ class Fitter:
         head = setting.head_key(job)
         if not setting.finetunes or job.strategy.one(Retraining):
             fit_head = partial(self._head, setting.head_job(job), self.bank(backbone), head)
-            fits[name] = self._once(head, fit_head, partial(on_epoch, name.strip()))
+            fits[name] = self._once(head, backbone, fit_head, partial(on_epoch, name.strip()))
         experiment = setting.experiment
         network = Network(
             spec=setting.spec,
@@ -111,6 +122,7 @@ class Fitter:
 
     def network(self, job: Job, on_epoch: OnEpoch) -> Fit:
         key = self.setting.network_key(job)
+        head = self.setting.head_key(self.setting.network_job(job))
 
         def fit(checkpoint: Path, on_epoch: OnEpoch) -> Fit:
             self._banks.release()
@@ -118,10 +130,10 @@ class Fitter:
             done = self._train(parts, self.hardware, checkpoint, on_epoch)
             if team.leads() and parts.module.encoder:
                 save_weights(parts.module.encoder.network, self.folder.weights(key))
-                parts.module.head.save(self.folder.weights(key_of(key)))
+                parts.module.head.save(self.folder.weights(head))
             return done
 
-        return self._once(key, fit, on_epoch)
+        return self._once(key, head, fit, on_epoch)
 
     def _head(self, job: Job, bank: FeatureBank, key: str, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
         if refit := job.strategy.one(Refit):
@@ -131,6 +143,7 @@ class Fitter:
             head = Head.of(weights | refit.fit((features - centre) * scale, job.rows, job.seed), "kernel")
             seconds, drawn = time.monotonic() - started, job.rows.counts.tolist()
             done = Fit(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
+            done.packages = installed_packages()
         else:
             parts = assembly.head_alone(self.setting, job, bank)
             # A head's steps are too small to gain from a GPU or from threads.
@@ -144,17 +157,18 @@ class Fitter:
         done = train(parts.module, parts.data, hardware, checkpoint, on_epoch)
         return done.model_copy(update={"drawn": parts.module.context.counts.tolist(), "copies": parts.copies})
 
-    def _once(self, key: str, fit: Callable[[Path, OnEpoch], Fit], on_epoch: OnEpoch) -> Fit:
-        marker, checkpoint = self.folder.fit(key), self.folder.work("training", key, "last.ckpt")
-        with team.claim(self.folder.work("locks", key)):
-            if team.agree(marker.exists()):
-                done = Fit.model_validate_json(marker.read_bytes())
+    def _once(self, key: str, partner: str, fit: Callable[[Path, OnEpoch], Fit], on_epoch: OnEpoch) -> Fit:
+        """`partner` is the key of the head or backbone without which these weights mean nothing."""
+        folder, checkpoint = self.folder, self.folder.work("training", key, "last.ckpt")
+        with team.claim(folder.work("locks", key)):
+            if (record := team.agree(folder.weights_record(key))) and (done := record.fit):
                 for values in done.history:
                     on_epoch(values)
             else:
                 done = fit(checkpoint, on_epoch)
                 if team.leads():
-                    write_text(marker, done.model_dump_json())
+                    files = folder.checksums(map(folder.weights, (key, partner)))
+                    folder.finish_weights(key, WeightsRecord(files=files, fit=done))
             team.wait()
             shutil.rmtree(checkpoint.parent, ignore_errors=True)
         return done
@@ -166,6 +180,6 @@ class Fitter:
         weights = head.weights()
         for correction in corrections:
             weights = correction.correct(weights, Context(np.array(fit.drawn), job.classes))
-        key = key_of(key, job.strategy.identity)
+        key = key_of(key, job.strategy.options, job.strategy.code_version)
         Head.of(weights, head.kind).save(self.folder.weights(key))
         return key

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 import warnings
+import zipfile
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,6 +21,7 @@ from dr_lab.analysis.metrics import direction
 from dr_lab.base import team
 from dr_lab.base.console import progress, say
 from dr_lab.base.files import atomic
+from dr_lab.base.versions import all_packages, installed_packages
 from dr_lab.data.datamodule import DataModule
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.module import Classifier
@@ -41,13 +43,14 @@ class KeepBest(Callback):
     ) -> None:
         self.module, self.checkpoint, self.on_epoch, self.advance = module, checkpoint, on_epoch, advance
         self.state: dict[str, Any] = {"history": [], "rank": None, "epoch": 0, "weights": None, "seconds": 0.0}
+        self.state["packages"] = installed_packages()
         self._last_saved = self._last_timed = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.state = state_dict
+        self.state = state_dict | {"packages": all_packages([state_dict["packages"], self.state["packages"]])}
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self.advance(trainer.global_step)
@@ -115,6 +118,8 @@ def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: 
         met_conditions=state["rank"][1],
         steps=trainer.global_step,
         seconds=state["seconds"],
+        schedule=schedule,
+        packages=state["packages"],
     )
 
 
@@ -123,10 +128,13 @@ def _resumable(checkpoint: Path) -> Path | None:
         return None
     try:
         torch.load(checkpoint, map_location="cpu", weights_only=True)
+        with zipfile.ZipFile(checkpoint) as archive:  # torch writes checksums, but does not read them
+            if not archive.testzip():
+                return checkpoint
     except Exception:  # torch has no one error for a damaged file
-        say(f"The checkpoint {checkpoint} is damaged, so this network starts again.")
-        return None
-    return checkpoint
+        pass
+    say(f"The checkpoint {checkpoint} is damaged, so this network starts again.")
+    return None
 
 
 def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest, root: Path) -> Trainer:

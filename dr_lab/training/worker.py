@@ -13,28 +13,24 @@ import torch
 
 from dr_lab.analysis.decisions import validation_score
 from dr_lab.base import team
+from dr_lab.base.checksums import write_record
 from dr_lab.base.console import progress, say
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import atomic, write_text
-from dr_lab.collecting.blends import from_other_run
+from dr_lab.base.versions import all_packages, installed_packages
 from dr_lab.collecting.outcomes import Outcome
 from dr_lab.config.experiment import HELD_OUT, VALIDATION
 from dr_lab.data.augmentation import Augmenter
 from dr_lab.models.hardware import Hardware
-from dr_lab.models.spec import Model, networks_in
+from dr_lab.models.spec import Model, networks_in, weights_in
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.run_folder.records import CellRecord
-from dr_lab.strategies import Strategy
 from dr_lab.tracking.tracker import Tracker
 from dr_lab.training.fitting import Fitter, OnFitEpoch, published_weights
 
 
 def check_ready(cells: list[Cell]) -> None:
     """The checks that need torch, and the downloads. They come before any training or submission."""
-    for study in {id(cell.study): cell.study for cell in cells}.values():
-        for member in (member for members in study.experiment.blends.values() for member in members):
-            if member.run:
-                from_other_run(member.run, member.backbone, study)
     for cell in {(cell.place.variant, cell.place.backbone, cell.place.strategy): cell for cell in cells}.values():
         setting, training = cell.setting, cell.study.experiment.training
         if setting.spec.weights != "random":
@@ -129,27 +125,28 @@ def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
     model, fits = trials[chosen]
     probabilities = fitter.probabilities(model, np.concatenate(list(cell.scored.values())))
     ranks = f"{team.size()} × " if team.size() > 1 else ""
-    record = CellRecord(
-        model=model,
-        fits=fits,
-        settings=_settings(jobs[chosen].strategy),
-        seconds=sum(fit.seconds for _, fits in trials for fit in fits),
-        runtime=_runtime(model, fitter) if "runtime" in study.experiment.evaluation.score else 0,
-        hardware=f"{ranks}{fitter.hardware.name}, {fitter.hardware.precision} precision",
-    )
+    pretraining = fitter.pretraining()
+    every_fit = [fit for _, fits in trials for fit in fits]
+    packages = [installed_packages(), *(fit.packages for fit in (*every_fit, pretraining) if fit)]
+    runtime = _runtime(model, fitter) if "runtime" in study.experiment.evaluation.score else 0
     if team.leads():
-        folder = fitter.folder.cell(cell.key)
-        with atomic(folder / "probabilities.npy") as path:
+        folder, saved = fitter.folder, fitter.folder.cell(cell.key) / "probabilities.npy"
+        with atomic(saved) as path:
             np.save(path, probabilities)
-        write_text(folder / "cell.json", record.model_dump_json())
+        record = CellRecord(
+            model=model,
+            fits=fits,
+            settings=str(jobs[chosen].strategy),
+            seconds=sum(fit.seconds for fit in every_fit),
+            runtime=runtime,
+            hardware=f"{ranks}{fitter.hardware.name}, {fitter.hardware.precision} precision",
+            pretraining=pretraining,
+            packages=all_packages(packages),
+            inputs=cell.inputs,
+            files=folder.checksums([saved, *map(folder.weights, weights_in(model))]),
+        )
+        write_record(saved.with_name("cell.json"), record)
     team.wait()
-
-
-def _settings(strategy: Strategy) -> str:
-    options = ((part.name, part.model_dump(exclude={"augmentation"}, exclude_none=True)) for part in strategy.parts)
-    return " + ".join(
-        f"{name}({', '.join(f'{k}={v}' for k, v in own.items())})" if own else name for name, own in options
-    )
 
 
 @torch.no_grad()

@@ -6,16 +6,20 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from dr_lab.base.cache import cached
 from dr_lab.base.console import progress, say
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import atomic, cache_folder
+from dr_lab.base.files import atomic
+from dr_lab.base.keys import key_of
 from dr_lab.config.data import Download
 
 
 def fetch(download: Download) -> Path:
-    path = cache_folder("downloads", download.md5) / Path(urllib.parse.urlsplit(download.url).path).name
-    if path.is_file():
-        return path
+    name = Path(urllib.parse.urlsplit(download.url).path).name
+    return cached("downloads", key_of(download.md5, name), lambda folder: _download(download, folder / name)) / name
+
+
+def _download(download: Download, path: Path) -> None:
     say(f"Downloading {download.url}")
     mend = "Try again, or fetch it yourself and set data.root to the file."
     checksum = hashlib.md5(usedforsecurity=False)
@@ -31,4 +35,3 @@ def fetch(download: Download) -> Path:
             raise DrLabError(f"{download.url} could not be downloaded ({error}). {mend}") from None
         if checksum.hexdigest() != download.md5:
             raise DrLabError(f"{download.url} arrived with MD5 {checksum.hexdigest()}, not {download.md5}. {mend}")
-    return path

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dr_lab.base.errors import DrLabError
+from dr_lab.base.inventory import INVENTORY_SUFFIX, is_run_folder
 from dr_lab.data.sources.tables import TABLE_SUFFIXES, normal
 
 MAX_FILES = 2_000_000
@@ -14,7 +15,7 @@ IMAGE_SUFFIXES = frozenset((".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".
 _OTHER_SUFFIXES = frozenset(
     (
         *TABLE_SUFFIXES,
-        *(".json", ".xml", ".yaml", ".yml", ".md", ".html", ".pdf", ".docx", ".ini", ".db", ".log", ".lnk"),
+        *(".json", ".xml", ".yaml", ".yml", ".md", ".html", ".pdf", ".docx", ".ini", ".db", ".log", ".lnk", ".lock"),
         *(".zip", ".gz", ".tar", ".7z", ".npz", ".py", ".ipynb", ".safetensors"),
     )
 )
@@ -25,7 +26,12 @@ def is_stray(name: str) -> bool:
 
 
 def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_stray(path.name))
+    return sorted(path for path in folder.iterdir() if not is_stray(path.name) and not _is_dr_labs(path))
+
+
+def _is_dr_labs(path: Path) -> bool:
+    """A run folder or cache entry that lies inside the data is no part of it."""
+    return path.is_dir() and (is_run_folder(path) or path.with_name(path.name + INVENTORY_SUFFIX).exists())
 
 
 def walk_images(root: Path) -> Iterator[str]:
@@ -41,7 +47,8 @@ def walk_images(root: Path) -> Iterator[str]:
         subfolders[:] = sorted(
             name
             for name in subfolders
-            if not is_stray(name) and not real.is_relative_to((here / name).resolve())  # a link back up
+            if not (is_stray(name) or _is_dr_labs(here / name))
+            and not real.is_relative_to((here / name).resolve())  # a link back up
         )
         count += len(names)
         if count > MAX_FILES:

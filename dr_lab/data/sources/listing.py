@@ -145,7 +145,7 @@ def _table_rows(
             if other.has(str(layout.group)):
                 groups |= dict(zip(other.column(image), other.column(str(layout.group)), strict=True))
         if groups:
-            rows["patient"] = [groups.get(name) or name for name in rows.image]
+            rows["patient"] = [groups.get(name) or None for name in rows.image]
     elif group := _group_column(layout, data, table, (image, label)):
         rows["patient"] = table.column(group)
     return _with_pattern(rows, data.group_pattern or layout.group_pattern)

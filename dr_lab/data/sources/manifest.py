@@ -15,6 +15,7 @@ from dr_lab.data.sources.image_files import ImageIndex, bare_id, walk_images
 from dr_lab.data.sources.labels import assign_classes
 from dr_lab.data.sources.layouts import FOLDERS, Layout
 from dr_lab.data.sources.listing import ROLES, list_rows
+from dr_lab.data.sources.patients import is_rounded, patient_key
 from dr_lab.data.sources.synthetic import generate
 from dr_lab.data.sources.tables import normal
 
@@ -28,6 +29,7 @@ class Manifest:
     rows: pd.DataFrame  # image, target, patient, part, where, path
     has_patients: bool
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each image, and why
+    ids_in_other_sets: int = 0  # patients who may be in another set too
 
     def leave_out(self, reasons: pd.Series) -> None:
         """Drops the rows that have a reason, and remembers them."""
@@ -47,7 +49,16 @@ class Manifest:
             text += "; " + ", ".join(f"{name}: {count:,}" for name, count in counts)
             text += f"; {self.classes.describe_positive(labels)}"
         reasons = Counter(reason for _, reason in self.left_out)
+        if self.ids_in_other_sets:
+            text += f"\n  {describe_equal_ids(self.ids_in_other_sets)}"
         return text + "".join(f"\n  left out, {reason}: {count:,}" for reason, count in reasons.items())
+
+
+def describe_equal_ids(count: int) -> str:
+    return (
+        f"{count:,} of its patient ids are also in another set. If they are the same people, its scores flatter: "
+        "give it `same_patients: true` to leave them out, or `same_patients: false` if the ids are equal by chance."
+    )
 
 
 def read_labels(data: Data, faults: Faults, fewest_classes: int = 2) -> Manifest:
@@ -82,7 +93,7 @@ def unlabelled(folder: Path, classes: Classes) -> Manifest:
     images = list(walk_images(folder)) if folder.is_dir() else []
     if not images:
         raise DrLabError(f"{folder} is not a folder with images. Check `monitor`.")
-    rows = pd.DataFrame({"image": images, "patient": images, "target": -1, "part": ""})
+    rows = pd.DataFrame({"image": images, "patient": images, "patient_key": None, "target": -1, "part": ""})
     return Manifest(FOLDERS, classes, rows.assign(path=f"{folder}/" + rows.image), has_patients=False)
 
 
@@ -95,15 +106,22 @@ def _excluded(rows: pd.DataFrame, exclude: list[str]) -> pd.Series:
 
 def _check_cells(manifest: Manifest, data: Data, faults: Faults) -> None:
     rows = manifest.rows
-    if manifest.has_patients:
-        rows = rows.assign(patient=rows.patient.fillna(rows.image))
-        for row in rows[rows.patient.map(normal).isin(("", "n/a", "#n/a", "nan", "?"))].itertuples():
-            faults.add(
-                "Images with no patient id. Fill it in, or check data.group and data.group_pattern",
-                f"{row.where}: {row.image}",
-            )
-    else:
-        rows = rows.assign(patient=rows.image)
+    known = rows.patient.notna() if manifest.has_patients else pd.Series(False, rows.index)
+    keys = rows.patient[known].map(patient_key) if manifest.has_patients else pd.Series(dtype=str)
+    for row in rows[known][keys == ""].itertuples() if manifest.has_patients else ():
+        faults.add(
+            "Images with no patient id. Fill it in (if it is not known, with the image's own name), "
+            "or check data.group and data.group_pattern",
+            f"{row.where}: {row.image}" + (f" has '{row.patient}'" if row.patient else ""),
+        )
+    for row in rows[known][rows.patient[known].map(is_rounded)].itertuples() if manifest.has_patients else ():
+        faults.add(
+            "Patient ids that a spreadsheet has rounded. Save the column as text, from the original",
+            f"{row.where}: {row.image} has '{row.patient}'",
+        )
+    # One spelling for each patient. An image with no known patient is one of its own.
+    spelt = rows.patient[known].groupby(keys).transform("min") if manifest.has_patients else keys
+    rows = rows.assign(patient=spelt.reindex(rows.index).fillna(rows.image), patient_key=keys.reindex(rows.index))
     if data.split:
         for row in rows[rows.part == ""].itertuples():
             faults.add(f"Rows with an empty '{data.split}'. Fill it in", f"{row.where}: {row.image}")

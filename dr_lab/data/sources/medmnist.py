@@ -1,29 +1,27 @@
 """Unpacks a MedMNIST archive into the cache, as a folder per class under train, val and test."""
 
 import zipfile
+import zlib
 from pathlib import Path
 
 import cv2
 import numpy as np
-from filelock import FileLock
 
+from dr_lab.base.cache import cached
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import cache_folder
 from dr_lab.base.keys import file_digest
 
 
 def unpack_medmnist(archive: Path) -> Path:
-    folder = cache_folder("medmnist", file_digest(archive))
-    with FileLock(folder / ".lock"):
-        if not (folder / ".done").exists():
-            try:
-                with np.load(archive) as arrays:
-                    for part in ("train", "val", "test"):
-                        _write(archive, arrays[f"{part}_images"], arrays[f"{part}_labels"], folder / part)
-            except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
-                raise DrLabError(f"{archive} is not a whole MedMNIST archive ({error}).") from None
-            (folder / ".done").touch()
-    return folder
+    def unpack(folder: Path) -> None:
+        try:
+            with np.load(archive) as arrays:
+                for part in ("train", "val", "test"):
+                    _write(archive, arrays[f"{part}_images"], arrays[f"{part}_labels"], folder / part)
+        except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise DrLabError(f"{archive} is not a whole MedMNIST archive ({error}).") from None
+
+    return cached("medmnist", file_digest(archive), unpack)
 
 
 def _write(archive: Path, images: np.ndarray, labels: np.ndarray, folder: Path) -> None:

@@ -1,14 +1,16 @@
 """Draws synthetic fundus photographs: two eyes a patient, with lesions that follow the grade."""
 
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
-from filelock import FileLock
 
+from dr_lab.base.cache import cached
 from dr_lab.base.console import progress
-from dr_lab.base.files import cache_folder, write_text
-from dr_lab.base.keys import code_version, key_of
+from dr_lab.base.files import write_text
+from dr_lab.base.keys import key_of
+from dr_lab.base.versions import versions_of
 from dr_lab.config.data import Synthetic
 
 SCREENING_SHARES = (0.70, 0.10, 0.12, 0.04, 0.04)
@@ -21,14 +23,11 @@ CANVAS = 256
 
 
 def generate(settings: Synthetic) -> Path:
-    folder = cache_folder("synthetic", key_of(settings, code_version(__name__)))
-    with FileLock(folder / ".lock"):
-        if not (folder / "labels.csv").exists():
-            _write(settings, folder)
-    return folder
+    return cached("synthetic", key_of(settings, versions_of("synthetic")), partial(_write, settings))
 
 
 def _write(settings: Synthetic, folder: Path) -> None:
+    folder.mkdir()
     rng = np.random.default_rng(settings.seed)
     grades = np.searchsorted(
         np.cumsum(SCREENING_SHARES), (rng.permutation(settings.patients) + 0.5) / settings.patients

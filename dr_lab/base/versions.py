@@ -1,0 +1,50 @@
+"""The version of each thing that dr-lab computes and keeps. Keys hold these numbers, never source text.
+
+Raise a number when the same inputs would give another output; tests/test_golden.py fails until you do. Users' work
+of that kind is then computed again, so leave it alone for any other change. Each strategy has a `version` of its own.
+"""
+
+import functools
+import platform
+from collections.abc import Iterable
+from importlib.metadata import version
+
+VERSIONS = {
+    "synthetic": 1,  # the generated fundus images
+    "images": 1,  # decoding, preprocessing and the audits' summaries of an image
+    "shortcuts": 1,
+    "augmentation": 1,
+    "backbones": 1,  # how one is built, and its starting weights
+    "features": 1,
+    "training": 1,  # from rows and settings to the weights of a network or head
+    "inference": 1,  # from a saved model to probabilities
+    "metrics": 1,  # they choose checkpoints
+    "decisions": 1,  # thresholds, calibration and blend weights; they also choose among trials
+    "statistics": 1,  # from predictions to the summary and the verdicts
+}
+PACKAGES = (
+    *("dr-lab", "torch", "pytorch-lightning", "timm", "albumentations", "opencv-python-headless"),
+    *("imbalanced-learn", "torchmetrics", "scikit-learn", "numpy", "pandas"),
+)
+
+
+def versions_of(*products: str) -> dict[str, int]:
+    return {name: VERSIONS[name] for name in products}
+
+
+@functools.cache
+def installed(package: str) -> str:
+    return version(package)
+
+
+def installed_packages() -> dict[str, list[str]]:
+    """Lists, since work that was resumed or collected may have met several versions of a package."""
+    return {"python": [platform.python_version()]} | {name: [installed(name)] for name in PACKAGES}
+
+
+def all_packages(records: Iterable[dict[str, list[str]]]) -> dict[str, list[str]]:
+    found: dict[str, set[str]] = {}
+    for record in records:
+        for name, numbers in record.items():
+            found.setdefault(name, set()).update(numbers)
+    return {name: sorted(numbers) for name, numbers in found.items()}

@@ -1,0 +1,99 @@
+"""Another run's cells, as members of a blend."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from dr_lab.analysis.comparison import CELL, probabilities_of
+from dr_lab.base.checksums import Checksum
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.files import atomic
+from dr_lab.collecting.outcomes import Outcome, made_from
+from dr_lab.config.experiment import BlendMember
+from dr_lab.models.spec import weights_in, with_weights
+from dr_lab.planning.plan import Cell, Plan
+from dr_lab.run_folder.finished import PREDICTION_TABLES, FinishedRun
+from dr_lab.run_folder.folder import RunFolder
+from dr_lab.run_folder.records import CellRecord, Place
+
+
+def members_from_other_runs(plan: Plan) -> list[tuple[str, BlendMember]]:
+    """Each with its variant."""
+    return [
+        (variant, member)
+        for variant, study in plan.studies.items()
+        for members in study.experiment.blends.values()
+        for member in members
+        if member.run
+    ]
+
+
+def from_other_run(plan: Plan, variant: str, member: BlendMember) -> list[Outcome]:
+    """They must have had the same image files, labels, splits and strategy as this run's cells."""
+    other, study = FinishedRun(Path(str(member.run))), plan.studies[variant]
+    question, rows = other.record.question, study.dataset.rows
+    other.check_tables()
+
+    def refusal(what: str) -> DrLabError:
+        return DrLabError(
+            f"blends: {other.path} was run with other {what} than this experiment, so the two cannot be blended. "
+            "Run it again with this experiment's data, external, evaluation and strategies."
+        )
+
+    models = [model for model in other.models if (model.variant, model.backbone) == (question.variant, member.backbone)]
+    if not models:
+        raise DrLabError(f"blends: {other.path} has no backbone '{member.backbone}'.")
+    if question.classes != study.dataset.classes:
+        raise refusal("classes")
+    if not {(model.fold, model.seed) for model in models} >= study.splits.by_fold_and_seed.keys():
+        raise refusal("folds and seeds")
+    ours = {(c.place.strategy, c.place.seed, c.place.fold): c for c in plan.cells if c.place.variant == variant}
+    tables = pd.concat([other.table(name) for name in PREDICTION_TABLES])
+    blocks, efforts = tables.groupby([*CELL, "set"], observed=True).indices, other.table("cells.csv").set_index(CELL)
+    outcomes = []
+    for model in models:
+        if not (cell := ours.get((model.strategy, model.seed, model.fold))):
+            continue
+        place, probabilities = Place(**model.model_dump(include=set(CELL))), {}
+        address = tuple(place.model_dump().values())
+        effort, expected = efforts.loc[address], made_from(cell)
+        for what, value in (model.made_from or _made_from_in_format_1(other, cell, effort.settings)).items():
+            if value != expected[what]:
+                raise refusal(what)
+        for name, numbers in cell.scored.items():
+            theirs = tables.iloc[blocks.get((*address, name), [])]
+            if theirs.image.tolist() != rows.image.iloc[numbers].tolist():
+                raise refusal("images, folds and seeds")
+            probabilities[name] = probabilities_of(theirs, question.classes)
+        spent = effort[["seconds", "runtime", "hardware"]].to_dict()
+        packages = {name: numbers.split(", ") for name, numbers in other.record.packages.items()}
+        record = CellRecord(model=model.model, fits=[], settings="", packages=packages, **spent)
+        outcomes.append(Outcome(place, study, probabilities, record, expected))
+    return outcomes
+
+
+def _made_from_in_format_1(other: FinishedRun, cell: Cell, settings: str) -> dict[str, str]:
+    """What cannot be shown to agree. Its one fingerprint covers the files and labels of `data`, and no external set."""
+    study = cell.study
+    if other.record.data_fingerprint != study.dataset.fingerprint:
+        return {"image files": ""}
+    if study.experiment.external:
+        raise DrLabError(f"blends: {other.path} is too old to tell which external images it scored. Run it again.")
+    return {} if settings in map(str, cell.contender.trials) else {"strategy options": ""}
+
+
+def with_copied_weights(outcomes: list[Outcome], source: FinishedRun, target: RunFolder) -> list[Outcome]:
+    """Named by their content, since the same key, trained on other hardware, is another network."""
+    names = {}
+    for key in {key for outcome in outcomes for key in weights_in(outcome.record.model)}:
+        checksum = Checksum.of(source.checked_weights(key))
+        names[key] = checksum.digest
+        if not checksum.matches(target.weights(checksum.digest)):
+            with atomic(target.weights(checksum.digest)) as partial:
+                shutil.copyfile(source.weights(key), partial)
+    return [
+        replace(x, record=x.record.model_copy(update={"model": with_weights(x.record.model, names.__getitem__)}))
+        for x in outcomes
+    ]

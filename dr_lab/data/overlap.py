@@ -1,0 +1,57 @@
+"""Keeps the other sets free of the patients and pictures that would let them leak."""
+
+import pandas as pd
+
+from dr_lab.base.errors import DrLabError
+from dr_lab.config.data import Data
+from dr_lab.config.experiment import MAIN, MONITOR, PRETRAIN
+from dr_lab.data.sources.manifest import Manifest
+
+IN_ANOTHER_SET = "image or patient also in another set"
+
+
+def shares_patients(data: Data, other: Data) -> bool:
+    """Whether equal ids are one person. In sets from different places, they may be chance."""
+    for said in (data.same_patients, other.same_patients):
+        if said is not None:
+            return said
+    return any(getattr(data, key) and getattr(data, key) == getattr(other, key) for key in ("root", "labels", "images"))
+
+
+def with_grouping_of(main: Data, data: Data) -> Data:
+    """A set with the main one's patients finds them in the same way, unless it says otherwise."""
+    if data.group or data.group_pattern or not shares_patients(data, main):
+        return data
+    return data.model_copy(update={"group": main.group, "group_pattern": main.group_pattern})
+
+
+def without_overlap(
+    rows: pd.DataFrame, manifests: dict[str, Manifest], blocks: dict[str, Data], gated: bool
+) -> pd.DataFrame:
+    """Each manifest learns what it lost, and how many equal ids are left in doubt."""
+    is_external = ~rows.set.isin((MAIN, PRETRAIN, MONITOR))
+    gating = rows.picture[rows.set == MONITOR]
+    if gated and len(tested := rows.set[is_external & rows.picture.isin(gating)]):
+        raise DrLabError(
+            f"The monitor set decides which checkpoint is kept, so external.{tested.iloc[0]}, which shares "
+            f"{len(tested)} images with it, is no independent test. Use other images for one of them."
+        )
+    gone = pd.Series(False, rows.index)
+    for name, manifest in list(manifests.items())[1:]:
+        others, own = rows[(rows.set == MAIN) | (is_external & (name == PRETRAIN))], rows[rows.set == name]
+        data = blocks.get(name)
+        same = others.set.isin([other for other in blocks if data and shares_patients(data, blocks[other])])
+        known = own.picture.isin(others.picture) | own.patient_key.isin(others.patient_key[same].dropna())
+        shared = own.group.isin(own.group[known])
+        if shared.all():
+            raise DrLabError(
+                f"Every image of the set '{name}' is also in another set, or is of a patient who is. "
+                "Give it patients of its own."
+            )
+        if data and data.same_patients is None:
+            doubtful = ~shared & own.patient_key.isin(others.patient_key.dropna())
+            manifest.ids_in_other_sets = own.patient_key[doubtful].nunique()
+        reasons = pd.Series("", own.listed_at).mask(shared.to_numpy(), IN_ANOTHER_SET)
+        manifest.leave_out(reasons.reindex(manifest.rows.index))
+        gone[own.index[shared]] = True
+    return rows[~gone].reset_index(drop=True)

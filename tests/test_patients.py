@@ -1,0 +1,77 @@
+"""Who is one patient, within a set and across sets."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dr_lab
+from dr_lab import DrLabError
+from dr_lab.data.sources.patients import patient_key
+from tests.helpers import experiment, plan_of, write_dataset
+
+
+@given(st.integers(0, 10**18), st.sampled_from(["{}", "{}.0", "{},00", "000{}", " {} "]))
+def test_a_number_is_one_patient_however_it_is_written(number, form):
+    assert patient_key(form.format(number)) == patient_key(str(number)) != patient_key(form.format(number + 1))
+
+
+def with_patients(root, patients):
+    table = pd.read_csv(root / "labels.csv")
+    table.assign(patient=patients(table.index)).to_csv(root / "labels.csv", index=False)
+    return experiment(root, root.parent / "run")
+
+
+def test_two_spellings_stay_in_one_fold(tmp_path):
+    settings = with_patients(
+        write_dataset(tmp_path / "data", (20, 12)), lambda rows: [f"{n // 2}{'.0' * (n % 2)}" for n in rows]
+    )
+    assert plan_of(settings).first.dataset.rows.groupby("group").size().tolist() == [2] * 16
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("NA", "no patient id"), ("unknown", "no patient id"), ("1.23457E+11", "rounded")]
+)
+def test_a_cell_that_names_nobody_is_no_patient(tmp_path, cell, message):
+    settings = with_patients(
+        write_dataset(tmp_path / "data", (20, 12)), lambda rows: [cell if n < 3 else n for n in rows]
+    )
+    with pytest.raises(DrLabError, match=f"(?s){message}.*row 2: secret0000"):
+        plan_of(settings)
+
+
+def test_a_shared_picture_joins_folds_and_not_people(tmp_path):
+    root = write_dataset(tmp_path / "data", (24, 16))
+    shutil.copy(root / "images/secret0000.png", root / "images/secret0002.png")
+    results = dr_lab.run(experiment(root, tmp_path / "run"), "evaluation.per_patient=true", "strategies=none")
+    assert (results.predictions.group.nunique(), results.predictions.patient.nunique()) == (19, 20)
+    assert set(results.summary.query("set == 'held_out:patient' and metric == 'accuracy'").support) == {20}
+
+
+@pytest.mark.parametrize("grouping", ["group: pid", r"group_pattern: 'secret(\d{3})'"])
+def test_an_external_set_in_the_same_root_is_grouped_like_the_data(tmp_path, grouping):
+    root = write_dataset(tmp_path / "data", (60, 60))
+    table = pd.read_csv(root / "labels.csv").drop(columns="patient").assign(pid=lambda table: table.index // 10)
+    later = (table.index % 10 == 9) | table.pid.isin([0, 11])
+    table[~later].to_csv(root / "first.csv", index=False)
+    table[later].to_csv(root / "later.csv", index=False)
+    overrides = f"data={{labels: first.csv, {grouping}}}", f"external.x={{root: {root}, labels: later.csv}}"
+    results = dr_lab.run(experiment(root, tmp_path / "run"), *overrides, "strategies=none")
+    assert set(results.predictions.query("set == 'x'").image) == set(table.image[table.pid.isin([0, 11])])
+    assert "x: 10 images left out" in (results.path / "report.html").read_text()
+
+
+def test_equal_ids_in_another_root_reach_the_report_until_they_are_settled(tiny, tmp_path):
+    clinic = write_dataset(tmp_path / "clinic", (6, 6, 6), seed=1)
+    with_patients(clinic, lambda rows: [f"PERSON{n // 2:04d}" if n < 4 else f"other{n // 2}" for n in rows])
+
+    def scored_and_page(*overrides):
+        results = dr_lab.run(tiny, f"external.x.root={clinic}", "strategies=none", *overrides)
+        warned = "2 of its patient ids are also in another set" in (results.path / "report.html").read_text()
+        return results.predictions.query("set == 'x'").image.nunique(), warned
+
+    assert scored_and_page() == (18, True)
+    assert scored_and_page("external.x.same_patients=true") == (14, False)
+    assert scored_and_page("external.x.same_patients=false") == (18, False)
