@@ -17,7 +17,7 @@ sweep: $(INSTALLED)
 	@$(BIN)/dr-lab sweep $(EXPERIMENT) $(if $(value CLUSTER),--cluster $(call quoted,CLUSTER))
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -31,6 +31,7 @@ from dr_lab.config.loading import load_experiment
 from dr_lab.config.training import Backbone, Inference
 from dr_lab.data.augmentation import AugmentedImages, Augmenter
 from dr_lab.data.cache import FACTS, ImageCache, Images
+from dr_lab.data.decoding import shared_range
 from dr_lab.data.recipes import RECIPES, Recipe
 from dr_lab.data.sources.synthetic import generate
 from dr_lab.models.backbones import fetch_weights
@@ -86,12 +87,13 @@ def preprocessing(folder):
     file.set_pixel_data(eye[..., 0].astype(np.uint16) * 9, "MONOCHROME1", 12)
     file.update({"WindowCenter": 900, "WindowWidth": 1500})
     file.save_as(dicom := io.BytesIO(), enforce_file_format=True)
-    files = {"a.jpg": eye, "b.png": eye, "c.png": eye.astype(np.uint16) * 11}
+    files = {"a.jpg": eye, "b.png": eye, "c.png": eye.astype(np.uint16) * 11, "c.tif": eye.astype(np.float32)}
     for name, pixels in files.items():
         cv2.imwrite(str(folder / name), pixels)
     (folder / "d.dcm").write_bytes(dicom.getvalue())
     paths, outputs = [str(folder / name) for name in (*files, "d.dcm")], []
-    for settings in (*({"recipe": name} for name in RECIPES), {"steps": ["trim", "resize"], "graham": True}):
+    others = {"steps": ["trim", "resize"], "graham": True}, {"intensity": (200, 3000)}, {"intensity": "bit_depth"}
+    for settings in (*({"recipe": name} for name in RECIPES), *others):
         store = ImageCache(Recipe.of(Preprocess(**settings)), (48, 48))
         keys, _ = store.ingest(paths)
         pixels = store.images(keys, paths).batch(np.arange(len(paths)))
@@ -99,7 +101,7 @@ def preprocessing(folder):
             condensed([pixels / 255], 4),
             condensed([store.facts(keys, x) / 255 for x in ("outline", "border")], 2),
         ]
-    return np.concatenate(outputs)
+    return np.concatenate([*outputs, np.divide(shared_range(store.files.describe(paths[2:4])["range"]), 100)])
 
 
 def shortcuts(folder):

@@ -1,5 +1,6 @@
 """Small synthetic data sets, and short ways to run on them."""
 
+import io
 import os
 import subprocess
 import sys
@@ -7,9 +8,13 @@ import sys
 import cv2
 import numpy as np
 import pandas as pd
+import pydicom
 import yaml
 
+from dr_lab.base.errors import Faults
 from dr_lab.config.loading import load_experiment
+from dr_lab.data.files import ImageFiles
+from dr_lab.data.sets import read_sets
 from dr_lab.planning.plan import make_plan
 from dr_lab.run_folder.finished import FinishedRun
 
@@ -63,6 +68,38 @@ def saved(results):
 def of(results, **wanted):
     table = results.predictions
     return table[(table[list(wanted)] == pd.Series(wanted)).all(axis=1)]
+
+
+def read_set(root, **settings):
+    """The manifest of a data set, without preprocessing its images."""
+    faults = Faults()
+    manifests, _ = read_sets(load_experiment({"data": {"root": str(root), **settings}}), faults, ImageFiles())
+    faults.raise_if_any()
+    return manifests["data"]
+
+
+def counts(manifest):
+    return manifest.named_rows().label.value_counts().to_dict()
+
+
+def touch(root, *names):
+    """Small images, each of its own."""
+    for name in names:
+        save(root / name, picture(np.random.default_rng(list(str(name).encode())), side=4))
+
+
+def dicom(values, tag="MONOCHROME2", compression=None, bits=12, **fields):
+    file = pydicom.Dataset()
+    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    file.set_pixel_data(values, tag, bits)
+    if padding := fields.pop("PixelPaddingValue", None):
+        file.add_new("PixelPaddingValue", "SS" if padding < 0 else "US", padding)
+    file.update(fields)
+    if compression:
+        file.compress(compression)
+    content = io.BytesIO()
+    file.save_as(content, enforce_file_format=True)
+    return content.getvalue()
 
 
 def as_file(settings, folder):

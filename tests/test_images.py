@@ -16,7 +16,7 @@ from dr_lab.data.cache import ImageCache
 from dr_lab.data.decoding import UnreadableImageError, decode
 from dr_lab.data.recipes import RECIPES, Recipe
 from dr_lab.data.steps import CropEye
-from tests.helpers import picture, save
+from tests.helpers import dicom, picture, save
 
 RAMP = np.linspace(0, 1, 64 * 48).reshape(48, 64)
 COLOURS = (np.stack([RAMP, RAMP[::-1], 0 * RAMP], 2) * 255).astype(np.uint8)
@@ -26,18 +26,6 @@ def encoded(image, kind, **options):
     file = io.BytesIO()
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(file, kind, **options)
     return file.getvalue()
-
-
-def dicom(values, tag="MONOCHROME2", compression=None, **fields):
-    file = pydicom.Dataset()
-    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    file.set_pixel_data(values, tag, 12)
-    file.update(fields)
-    if compression:
-        file.compress(compression)
-    content = io.BytesIO()
-    file.save_as(content, enforce_file_format=True)
-    return content.getvalue()
 
 
 def cached_image(path, side):

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import dr_lab
 from dr_lab import DrLabError
 from dr_lab.data.sources.patients import patient_key
-from tests.helpers import experiment, plan_of, write_dataset
+from tests.helpers import dicom, experiment, plan_of, read_set, touch, write_dataset
 
 
 @given(st.integers(0, 10**18), st.sampled_from(["{}", "{}.0", "{},00", "000{}", " {} "]))
@@ -75,3 +76,73 @@ def test_equal_ids_in_another_root_reach_the_report_until_they_are_settled(tiny,
     assert scored_and_page() == (18, True)
     assert scored_and_page("external.x.same_patients=true") == (14, False)
     assert scored_and_page("external.x.same_patients=false") == (18, False)
+
+
+def sizes(manifest):
+    return sorted(manifest.rows.groupby("patient_key").size())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "{c}/Patient_{p}/view{e}.png",
+        "{c}/person{p}_virus_{e}.png",
+        "{c}/sub-0{p}_slice{e}.png",
+        "{c}/{p}_{side}.png",
+        "{c}/{p}_{side}_jpg.rf.{p}{e}abc.png",
+        "{c}/900000{p}{initial}.png",
+    ],
+)
+def test_patients_in_paths_and_names(tmp_path, name):
+    eyes = [(p, e, side) for p in range(1, 7) for e, side in enumerate(("left", "right"))]
+    touch(tmp_path, *(name.format(c=(p + e) % 2, p=p, e=e, side=side, initial=side[0].upper()) for p, e, side in eyes))
+    manifest = read_set(tmp_path)
+    assert sizes(manifest) == [2] * 6 and manifest.describe_patients().startswith("6, from ")
+    assert not read_set(tmp_path, group="none").has_patients
+
+
+@pytest.mark.parametrize(
+    ("column", "table", "is_used"),
+    [
+        ("ID", "labels.csv", True),
+        ("study_id", "labels.csv", True),
+        ("site_id", "labels.csv", False),
+        ("age", "labels.csv", False),
+        ("patient_id", "images/metadata.csv", True),
+        ("site", "images/metadata.csv", False),
+    ],
+)
+def test_patients_in_a_repeating_column_or_a_second_table(tmp_path, column, table, is_used):
+    rows = pd.DataFrame({"image": [f"i{number}" for number in range(24)], "label": np.arange(24) % 2})
+    touch(tmp_path, *("images/" + rows.image + ".png"))
+    rows.to_csv(tmp_path / "labels.csv", index=False)
+    more = rows.assign(**{column: np.arange(24) // 3})[::-1]
+    more.drop(columns=["label"] * (table != "labels.csv")).to_csv(tmp_path / table, index=False)
+    assert sizes(read_set(tmp_path)) == [3] * 8 * is_used
+    assert sizes(read_set(tmp_path, group=column)) == [3] * 8
+
+
+def test_a_patient_counts_before_a_lesion_and_pairs_of_eyes_may_have_a_table_of_their_own(tmp_path):
+    touch(tmp_path, *(f"{name}.png" for name in "abcd"))
+    (tmp_path / "labels.csv").write_text("image,label,lesion_id,patient_id\na,0,1,1\nb,1,2,1\nc,0,3,1\nd,1,4,2\n")
+    assert sizes(read_set(tmp_path)) == [1, 3]
+    (tmp_path / "labels.csv").write_text("image,label\na,0\nb,1\nc,0\nd,1\n")
+    (tmp_path / "pairs.csv").write_text("left;right\na.png;d.png\nc.png;b.png\n")
+    assert read_set(tmp_path).rows.groupby("patient").image.agg("".join).tolist() == ["ad", "bc"]
+
+
+@pytest.mark.parametrize(
+    ("patient", "expected"),
+    [
+        (lambda n: f"P{n // 3}", [3] * 8),
+        (lambda n: "12345", []),
+        (lambda n: f"class{n % 2}", []),
+        (lambda n: "ANONYMIZED" if n < 9 else f"P{n // 3}", [3] * 5),
+    ],
+)
+def test_patients_in_dicom_headers_unless_they_are_placeholders(tmp_path, patient, expected):
+    for number in range(24):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        content = dicom(np.full((4, 4), number, np.uint16), PatientID=patient(number))
+        (tmp_path / f"{number % 2}/{number}.dcm").write_bytes(content)
+    assert sizes(read_set(tmp_path)) == expected

@@ -16,19 +16,21 @@ from dr_lab import DrLabError
 from dr_lab.base.csvs import read_csv, write_csv
 from dr_lab.base.errors import Faults
 from dr_lab.config.data import Data
-from dr_lab.data.sources.manifest import find_files, read_labels
+from dr_lab.data.files import ImageFiles
+from dr_lab.data.sources.manifest import read_labels
+from dr_lab.data.sources.matching import find_files
 from dr_lab.data.sources.tables import read_table
-from tests.helpers import picture, save
+from tests.helpers import touch
 
 CLEAN = "image,grade,patient\n00123,0,p1\n123,1,p1\nNA,2,p2\nmüller,0,p3\n"
 EXPECTED = {"00123": ("0", "p1"), "123": ("1", "p1"), "NA": ("2", "p2"), "müller": ("0", "p3")}
 
 
 def read(root, files=True, **settings):
-    faults = Faults()
-    manifest = read_labels(Data(root=root, **settings), faults)
+    faults, data, known = Faults(), Data(root=root, **settings), ImageFiles()
+    manifest = read_labels(data, faults, known)
     if files:
-        find_files(manifest, faults)
+        find_files(manifest, data, faults, known)
     faults.raise_if_any()
     return manifest
 
@@ -41,11 +43,6 @@ def counts(manifest):
     return dict(
         zip(manifest.classes.names, manifest.classes.count(manifest.rows.target.to_numpy()).tolist(), strict=True)
     )
-
-
-def touch(root, *names):
-    for name in names:
-        save(root / name, picture(np.random.default_rng(0), side=4))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +159,7 @@ def test_class_folders_under_parts_without_strays_or_masks(tmp_path):
         "Train/well/b.png": "train",
         "test/ill/images/c.png": "test",
     }
-    assert manifest.left_out == [("test/ill/masks/c.png", "no label")]
+    assert manifest.left_out == [("test/ill/masks/c.png", "segmentation mask")]
 
 
 def test_isic_takes_lesions_from_its_metadata(tmp_path):
@@ -235,3 +232,48 @@ def test_a_record_number_groups_the_images_unless_a_patient_column_does(tmp_path
     assert rows_of(read(tmp_path, files=False)) == {"a": ("0", "7"), "b": ("1", "7")}
     (tmp_path / "labels.csv").write_text("file,grade,MRN,patient\na,0,7,p\nb,1,8,p\n")
     assert rows_of(read(tmp_path, files=False)) == {"a": ("0", "p"), "b": ("1", "p")}
+
+
+WORDS = st.text("ab -_/.()", min_size=1, max_size=12).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(WORDS, st.integers(0, 4), CELL), min_size=2, max_size=8), st.sampled_from(",;\t"))
+def test_what_pandas_writes_is_not_split_at_its_spaces(tmp_path, rows, separator):
+    table = pd.DataFrame(
+        [(f"2 - Mild DR/{name} 1.jpg", *rest) for name, *rest in rows], columns=["scan", "dr", "a note"]
+    )
+    table.to_csv(tmp_path / "t.csv", index=False, sep=separator)
+    for is_header in ({"scan", "dr"}.issubset, lambda _: False)[: 1 + all(note.isalpha() for *_, note in rows)]:
+        found = read_table(tmp_path / "t.csv", is_header)
+        assert [found.column(name) for name in table] == table.astype(str).T.to_numpy().tolist()
+
+
+@given(st.text(st.characters(categories=["L"]), min_size=1, max_size=4))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, word):
+    (tmp_path / "t.csv").write_text(f"image,label\na,{word}\n", encoding="utf-8")
+    assert read_table(tmp_path / "t.csv", {"image"}.issubset).column("label") == [word]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("gbk", ("正常", "异常")),
+        ("gbk", ("否", "是")),
+        ("cp1251", ("да", "нет")),
+        ("shift_jis", ("正常", "異常")),
+        ("cp1250", ("łagodny", "złośliwy")),
+        ("cp1254", ("hasta", "sağlıklı")),  # noqa: RUF001
+    ],
+)
+def test_another_encoding_is_asked_for_and_then_read(tmp_path, encoding, names):
+    (tmp_path / "labels.csv").write_text("image,label\na,{}\nb,{}\n".format(*names), encoding=encoding)
+    with pytest.raises(DrLabError, match=r"data\.encoding"):
+        read(tmp_path, files=False)
+    assert set(read(tmp_path, files=False, encoding=encoding).classes.names) == set(names)
+
+
+@pytest.mark.parametrize("word", ["sévère", "größe", "lesão", "infecção", "2 µm", "Åse"])
+def test_western_text_is_read_and_the_assumption_is_said(tmp_path, word):
+    (tmp_path / "labels.csv").write_text(f"image,label\na,{word}\nb,normal\n", encoding="cp1252")
+    manifest = read(tmp_path, files=False)
+    assert manifest.classes.positive == (word,) and "Windows-1252" in manifest.describe()

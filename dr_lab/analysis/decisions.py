@@ -160,7 +160,7 @@ def _fit_offsets(probabilities: np.ndarray, targets: np.ndarray, classes: Classe
     logs, offsets, best = log_of(probabilities), np.zeros(len(classes)), -np.inf
     for _ in range(SWEEPS):
         before = best
-        for members in (classes.is_positive, *np.eye(len(classes), dtype=bool)):
+        for members in filter(np.any, (classes.is_positive, *np.eye(len(classes), dtype=bool))):
             inside, outside = (np.where(side, logs + offsets, -np.inf) for side in (members, ~members))
             margin = inside.max(1) - outside.max(1)
             shift, best = _best_split(margin, outside.argmax(1), inside.argmax(1), targets, objective)

@@ -83,9 +83,26 @@ class Metrics:
     def _scopes(self, positive: str) -> dict[str, np.ndarray]:
         """A pattern for names, with the classes that it counts as positive."""
         each = np.eye(len(self.classes), dtype=bool)
-        return {positive: self.classes.is_positive} | {
-            f"#[{name}]": each[i] for i, name in enumerate(self.classes.names)
-        }
+        scopes = {positive: self.classes.is_positive} if self.classes.positive else {}
+        return scopes | {f"#[{name}]": each[i] for i, name in enumerate(self.classes.names)}
+
+    def rate(self, name: str) -> str:
+        """The name of a rate of the positive set; where there is none, of its mean over the classes."""
+        return name if self.classes.positive or name not in RATES else f"macro_{name}"
+
+    def risk(self, labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An event and its predicted chance: being positive, or with no positive set, the likeliest class."""
+        if not self.classes.positive:
+            return labels == probabilities.argmax(1), probabilities.max(1)
+        return self.classes.is_positive[labels], probabilities[:, self.classes.is_positive].sum(1)
+
+    def mean_curves(self, labels: np.ndarray, probabilities: np.ndarray, grid: np.ndarray) -> np.ndarray | None:
+        """ROC and precision-recall of the positive set, or the mean of each class's. None if a side is absent."""
+        sets = [self.classes.is_positive] if self.classes.positive else np.eye(len(self.classes), dtype=bool)
+        if not all(0 < members[labels].sum() < len(labels) for members in sets):
+            return None
+        whole = np.ones((1, len(labels)))
+        return np.mean([Curve(x[labels], probabilities[:, x].sum(1), whole).on_grid(grid) for x in sets], 0)
 
     def fractions(self, confusion: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         return {
@@ -117,9 +134,10 @@ class Metrics:
             scope: Curve(members[labels], probabilities[:, members].sum(1), kept)
             for scope, members in self._scopes("positive_#").items()
         }
-        positive = curves["positive_#"]
         values = {scope.replace("#", "auc", 1): curve.auc() for scope, curve in curves.items()}
-        macro = np.mean(list(values.values())[1:], 0)
+        macro = np.mean(list(values.values())[-len(self.classes) :], 0)
+        if not (positive := curves.get("positive_#")):
+            return {"auc": macro} | values
         return {
             "auc": macro if len(self.classes) > 2 else values["positive_auc"],
             "average_precision": positive.average_precision(),
@@ -128,8 +146,7 @@ class Metrics:
 
     def calibration(self, labels: np.ndarray, probabilities: np.ndarray, kept: np.ndarray) -> Values:
         """Log loss and Brier score are over all classes; error and slope are of the positive set's risk."""
-        is_positive = self.classes.is_positive
-        truth, risk = is_positive[labels], probabilities[:, is_positive].sum(1)
+        truth, risk = self.risk(labels, probabilities)
         errors = np.eye(len(self.classes))[labels] - probabilities
         bins = np.eye(CALIBRATION_BINS)[risk_bins(risk)]
         count = kept.sum(1)
@@ -157,7 +174,8 @@ class Metrics:
         """The wanted metrics of one sample. This runs after every epoch, so it skips what nobody asked for."""
         confusion, whole = confusions(labels, decisions, len(self.classes)), np.ones((1, len(labels)))
         table = two_by_two(confusion, self.classes.is_positive)
-        values = agreements(confusion, self.classes.ordinal) | {n: ratio(*f) for n, f in rate_counts(table).items()}
+        values = agreements(confusion, self.classes.ordinal)
+        values |= {name: ratio(*counts) for name, counts in rate_counts(table).items() if self.classes.positive}
         values |= self.ranking(labels, probabilities, whole) | {
             "log_loss": losses(labels, probabilities).mean(keepdims=True)
         }
@@ -183,7 +201,10 @@ class Metrics:
     def check(self, name: str, key: str, also: tuple[str, ...] = ()) -> None:
         known = sorted(filter(direction, (*self.names, *also)), key=lambda known: "[" in known)
         if name not in known:
-            raise DrLabError(f"{key}: '{name}' is not a metric here. {suggestion(name, known)}")
+            mend = suggestion(self.rate(name), known) + " Or name the diseased classes in data.positive." * (
+                not self.classes.positive
+            )
+            raise DrLabError(f"{key}: '{name}' is not a metric here. {mend}")
 
 
 def losses(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

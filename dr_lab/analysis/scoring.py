@@ -25,7 +25,8 @@ class Scores:
     @property
     def prevalence(self) -> float:
         counts = self.confusions["argmax"].sum(1)
-        return float(counts[self.metrics.classes.is_positive].sum() / counts.sum())
+        classes = self.metrics.classes
+        return float(counts[classes.is_positive].sum() / counts.sum()) if classes.positive else np.nan
 
 
 def score(cells: list[list[Scored]], evaluation: Evaluation, on_other_patients: bool, runtime: float = 0) -> Scores:
@@ -98,5 +99,5 @@ def _support(name: str, fractions: dict[str, tuple[np.ndarray, np.ndarray]], con
         return float(fractions[name][1])
     like = name.replace("positive_auc", "sensitivity").replace("auc[", "sensitivity[", 1)
     if like in fractions or name in ("average_precision", "sensitivity_at_specificity"):
-        return float(fractions.get(like, fractions["sensitivity"])[1])
+        return float(fractions[like if like in fractions else "sensitivity"][1])
     return float(confusion.sum())

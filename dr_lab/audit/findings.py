@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dr_lab.audit.augmented import augmented_classes
 from dr_lab.audit.shortcuts import FOLDS, MOST_IMAGES, find_shortcuts
 from dr_lab.base.cache import cached
 from dr_lab.base.keys import key_of
@@ -25,7 +26,9 @@ def audit(dataset: Dataset) -> dict[str, Any]:
         sets[name] = {
             "images": len(rows),
             "groups": rows.group.nunique(),
-            "patients": rows.patient.nunique(),
+            "patients": rows.patient_key.nunique(),
+            "patients_from": manifest.patients.source if manifest.patients else None,
+            "images_without_patient": int(rows.patient_key.isna().sum()),
             "has_patients": manifest.has_patients,
             "ids_in_other_sets": manifest.ids_in_other_sets,
             "counts": {label: int((rows.label == label).sum()) for label in manifest.classes.names},
@@ -44,6 +47,7 @@ def audit(dataset: Dataset) -> dict[str, Any]:
             "exact_files": int(exact.size().sum()),
             "exact_conflicts": int((exact.label.nunique() > 1).sum()),
         },
+        "augmented": augmented_classes(dataset),
         "doubtful": Counter(doubtful_images(dataset).problem),
         "shortcuts": _shortcuts(dataset),
     }
@@ -54,7 +58,11 @@ def doubtful_images(dataset: Dataset) -> pd.DataFrame:
     keys = dataset.rows.key.tolist()
     contrast, outline = (dataset.cache.facts(keys, field) for field in ("contrast", "outline"))
     failed = (outline[:, 1].mean(1) < 0.5 * 255) & dataset.cache.recipe.has("crop_eye", "trim")
-    problem = np.select([contrast < LEAST_CONTRAST, failed], ["blank", "failed crop or very dark"], "")
+    problem = np.select(
+        [contrast < LEAST_CONTRAST, dataset.cache.facts(keys, "is_mask"), failed],
+        ["blank", "like a mask", "failed crop or very dark"],
+        "",
+    )
     return dataset.rows.assign(problem=problem).loc[problem != "", ["set", "image", "problem"]]
 
 

@@ -21,6 +21,7 @@ def find_shortcuts(facts: np.ndarray, labels: np.ndarray, groups: np.ndarray, cl
         cues |= {(cue, when): facts[cue][:, place] for place, when in enumerate(("before", "after"))}
     fold_of = deal(labels, groups, [1] * FOLDS, np.random.default_rng(0))
     metrics, found = Metrics(classes, Evaluation()), []
+    wanted = "kappa", "positive_auc" if classes.positive else "auc"
     for (cue, when), features in cues.items():
         scores = []
         for held_out in (fold_of == fold for fold in range(FOLDS)):
@@ -29,9 +30,7 @@ def find_shortcuts(facts: np.ndarray, labels: np.ndarray, groups: np.ndarray, cl
             )
             probabilities = np.zeros((held_out.sum(), len(classes)))
             probabilities[:, forest.classes_] = forest.predict_proba(features[held_out])
-            scores.append(
-                metrics.of(labels[held_out], probabilities, probabilities.argmax(1), ("kappa", "positive_auc"))
-            )
+            scores.append(metrics.of(labels[held_out], probabilities, probabilities.argmax(1), wanted))
         found.append(
             {"cue": cue, "when": when} | {name: float(np.mean([s[name] for s in scores])) for name in scores[0]}
         )

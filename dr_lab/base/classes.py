@@ -10,7 +10,7 @@ MAX_CLASSES = 100
 @dataclass(frozen=True)
 class Classes:
     names: tuple[str, ...]
-    positive: tuple[str, ...]
+    positive: tuple[str, ...]  # empty where three or more classes have no healthy one
     ordinal: bool = False
 
     def __len__(self) -> int:
@@ -34,6 +34,8 @@ class Classes:
         return np.bincount(labels, minlength=len(self))
 
     def describe_positive(self, labels: np.ndarray) -> str:
+        if not self.positive:
+            return "no positive set" + " (scores are for each class; data.positive names one)" * (len(self) > 2)
         return f"positive: {', '.join(self.positive)} (prevalence {self.is_positive[labels].mean():.1%})"
 
     def stages(self, healthy: int) -> tuple["Classes", "Classes"]:
@@ -41,4 +43,6 @@ class Classes:
         ill = self.names[:healthy] + self.names[healthy + 1 :]
         positive = tuple(name for name in ill if name in self.positive)
         screening = Classes(("none", "disease"), ("disease",))
+        if not self.positive and len(ill) > 2:
+            return screening, Classes(ill, ())
         return screening, Classes(ill, positive if 0 < len(positive) < len(ill) else ill[1:], self.ordinal)

@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 VERSIONS = {
     "synthetic": 1,  # the generated fundus images
-    "images": 1,  # decoding, preprocessing and the audits' summaries of an image
+    "images": 2,  # decoding, preprocessing and the audits' summaries of an image
     "shortcuts": 1,
     "augmentation": 1,
     "backbones": 1,  # how one is built, and its starting weights

@@ -17,6 +17,7 @@ from dr_lab.base.keys import key_of
 from dr_lab.config.experiment import HELD_OUT
 from dr_lab.config.training import Training
 from dr_lab.data.cache import ImageCache, Images
+from dr_lab.data.files import ImageFiles
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.sources.new_images import list_new_images
 from dr_lab.models.spec import Network, networks_in, weights_in
@@ -41,10 +42,11 @@ def predict(
     classes, models = folder.record.question.classes, _choose(folder, strategy, backbone, fold, seed)
     inputs = [Path(path) for path in ([images] if isinstance(images, str | Path) else images)]
     inventory = _output_inventory(Path(out), folder, inputs) if out else None
-    table, id_column = list_new_images(inputs, folder.experiment.data.image)
+    table, id_column = list_new_images(inputs, folder.experiment.data)
     first, folds = models[0], ", ".join(str(model.fold) for model in models)
     say(f"{first.backbone}, {first.strategy}, seed {first.seed}, fold(s) {folds}")
-    say(f"Positive: {', '.join(classes.positive)}")
+    if classes.positive:
+        say(f"Positive: {', '.join(classes.positive)}")
     if folder.experiment.data.synthetic:
         say("These models were trained on synthetic images.")
     each = _probabilities(folder, models, table, cpu)
@@ -114,9 +116,16 @@ def _probabilities(folder: FinishedRun, models: list[SavedModel], table: pd.Data
     def view(network: Network) -> str:
         return key_of(network.preprocess, network.spec.size)
 
-    caches = {view(network): ImageCache(Recipe.of(network.preprocess), network.spec.size) for network in networks}
+    files, paths = ImageFiles(), table.path.tolist()
+    distinct = {view(network): network for network in networks}
+    caches = {name: ImageCache(Recipe.of(x.preprocess), x.spec.size, files) for name, x in distinct.items()}
+    is_deep = np.isfinite(files.describe(paths)["range"][:, 0])
     for cache in caches.values():
-        table["key"], broken = cache.ingest(table.path.tolist())
+        table["key"], broken = cache.ingest(paths)
+        if isinstance(scale := cache.recipe.intensity, tuple):
+            deep = table[is_deep & (table.key != "")]
+            reason = f"blank on the scale of the training images, {scale[0]:g} to {scale[1]:g}"
+            broken |= dict.fromkeys(deep.path[cache.facts(deep.key.tolist(), "is_blank")], reason)
         table["error"] = table.error.mask(table.error == "", table.path.map(lambda path, b=broken: b.get(path, "")))
     keys, paths = (table.loc[table.error == "", column].tolist() for column in ("key", "path"))
     if not keys:

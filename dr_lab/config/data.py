@@ -12,6 +12,9 @@ Role = Literal["train", "val", "test"]
 Side = Annotated[int, Field(ge=16, le=2048)]
 # Height, then width; one number is a square.
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v, v))]
+Columns = Text | Annotated[list[Text], Field(min_length=1)]
+# The values of a deep image that become black and white. `bit_depth` is the rule of dr-lab 0.2.0.
+Intensity = tuple[float, float] | Literal["per_image", "bit_depth"]
 
 
 class Download(Section):
@@ -30,11 +33,14 @@ class Data(Section):
     download: Download | None = None
     synthetic: Synthetic | None = None
     layout: str | None = None
-    labels: Path | None = None
+    labels: Path | Annotated[list[Path], Field(min_length=1)] | None = None
     sheet: Text | None = None
+    encoding: str | None = None
     images: Path | None = None
-    image: Text | None = None
-    label: Text | None = None
+    class_level: int | None = Field(None, ge=1, le=10)
+    image: Columns | None = None
+    label: Columns | None = None
+    findings: Many[Text] | None = None
     group: Text | None = None
     group_pattern: str | None = None
     split: Text | None = None
@@ -46,6 +52,7 @@ class Data(Section):
     ignore: Many[Text] = Field(default_factory=list)
     exclude: Many[Text] = Field(default_factory=list)
     skip_broken: bool = False
+    allow: Many[Literal["masks", "blank"]] = Field(default_factory=list)
     duplicates: Literal["near", "exact"] = "near"
     same_patients: bool | None = None  # of another set: whether an id means the same person as in `data`
 
@@ -59,6 +66,15 @@ class Data(Section):
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
 
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            b"a b ".decode(encoding or "utf-8", "ignore")
+        except LookupError:
+            raise ValueError(f"'{encoding}' is no encoding; write one such as utf-8, gbk or cp1251") from None
+        return encoding
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if not (self.root or self.download or self.synthetic):
@@ -67,6 +83,8 @@ class Data(Section):
             raise ValueError("this experiment generates synthetic images; drop `root` or `synthetic`")
         if self.group and self.group_pattern:
             raise ValueError("give `group` or `group_pattern`, not both")
+        if self.findings and (len(self.findings) > 1 or self.findings == ["all"]):
+            raise ValueError("a run takes one finding; name one in `findings`, and run the others separately")
         return self
 
 
@@ -80,6 +98,7 @@ class Preprocess(Section):
     graham: bool = False
     mask: bool | None = None
     steps: Many[Named] | None = None
+    intensity: Intensity | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -87,3 +106,10 @@ class Preprocess(Section):
         if isinstance(given, dict) and given.get("steps") is not None and given.get("recipe"):
             raise ValueError("give `recipe` or `steps`, not both")
         return given
+
+    @field_validator("intensity")
+    @classmethod
+    def _rises(cls, intensity: Intensity | None) -> Intensity | None:
+        if isinstance(intensity, tuple) and intensity[0] >= intensity[1]:
+            raise ValueError("give the value that becomes black, then the higher one that becomes white")
+        return intensity

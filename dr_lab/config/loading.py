@@ -100,7 +100,8 @@ def _parse_override(override: str) -> dict[str, Any]:
         raise DrLabError(f"'{override[:200]}' is no setting. Write key=value, such as evaluation.folds=3.")
     if key == "DATA":
         raise DrLabError(f"DATA= is for make. Here, write data.root={text}")
-    if (key in ("output", "monitor") or key.endswith(_LITERAL_KEYS)) and text not in ("", "null"):
+    is_list = key.endswith(".labels") and re.fullmatch(r"\[.*\]", text)
+    if (key in ("output", "monitor") or key.endswith(_LITERAL_KEYS)) and text not in ("", "null") and not is_list:
         return nested(key, text)
     if key in _LIST_KEYS and re.fullmatch(r"[^][{}:]+,[^][{}:]+", text):
         text = f"[{text}]"

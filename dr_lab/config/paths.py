@@ -43,8 +43,13 @@ def _places(given: Any, keys: tuple[str, ...]) -> Iterable[tuple[dict[str, Any],
                 yield given, key
 
 
-def _below_root(given: dict[str, Any], data_block: tuple[str, ...]) -> list[tuple[dict[str, Any], str]]:
-    return [place for key in _BELOW_ROOT for place in _places(given, (*data_block, key))]
+def _below_root(given: dict[str, Any], data_block: tuple[str, ...]) -> Iterator[tuple[dict[str, Any], Any, Any]]:
+    """Each data block, with the holder and key of one of its paths. `labels` may be a list."""
+    for block, key in [place for name in _BELOW_ROOT for place in _places(given, (*data_block, name))]:
+        if isinstance(block[key], list):
+            yield from ((block, block[key], place) for place in range(len(block[key])))
+        else:
+            yield block, block, key
 
 
 def _layers(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -75,8 +80,8 @@ def anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
         for block, key in (place for keys in _PATH_KEYS for place in _places(layer, keys)):
             if not str(block[key]).startswith(BESIDE_DATA):
                 block[key] = str(absolute(block[key]))
-        for block, key in (place for data_block in _DATA_BLOCKS for place in _below_root(layer, data_block)):
-            block[key] = _Written(str(Path(str(block[key])).expanduser()), absolute(block[key]))
+        for _, holder, key in (place for data_block in _DATA_BLOCKS for place in _below_root(layer, data_block)):
+            holder[key] = _Written(str(Path(str(holder[key])).expanduser()), absolute(holder[key]))
         for block, key in _places(layer, ("plugins",)):
             plugins = block[key] if isinstance(block[key], list) else [block[key]]
             block[key] = [str(absolute(name)) if str(name).endswith(".py") else name for name in plugins]
@@ -96,11 +101,11 @@ def choose_below_root(given: dict[str, Any]) -> None:
     """`labels` and `images` are looked for in the data's root, or any of a sweep's, then where they were written."""
     for data_block in _DATA_BLOCKS:
         roots = [_root(block, given) for layer in _layers(given) for block, _ in _places(layer, (*data_block, "root"))]
-        for block, key in (place for layer in _layers(given) for place in _below_root(layer, data_block)):
-            text, beside = block[key]
+        for block, holder, key in (place for layer in _layers(given) for place in _below_root(layer, data_block)):
+            text, beside = holder[key]
             own = [_root(block, given)] if block.get("root") and not given.get("sweep") else roots
             is_below = own and (not beside.exists() or any((root / text).exists() for root in own))
-            block[key] = text if is_below else str(beside)
+            holder[key] = text if is_below else str(beside)
 
 
 def follow_roots(given: dict[str, Any]) -> None:
@@ -109,13 +114,13 @@ def follow_roots(given: dict[str, Any]) -> None:
             if not given.get("sweep") or key == "output":
                 block[key] = Path(data["root"], str(block[key]).removeprefix(BESIDE_DATA)).resolve()
     for data_block in () if given.get("sweep") else _DATA_BLOCKS:
-        for block, key in _below_root(given, data_block):
-            block[key] = Path(block.get("root") or "", block[key])
+        for block, holder, key in _below_root(given, data_block):
+            holder[key] = Path(block.get("root") or "", holder[key])
 
 
 def relative_to_roots(given: dict[str, Any]) -> dict[str, Any]:
     """So that a saved experiment, run with another root, reads that root's table and images."""
-    for block, key in (place for data_block in _DATA_BLOCKS for place in _below_root(given, data_block)):
-        if block.get("root") and Path(block[key]).is_relative_to(block["root"]):
-            block[key] = Path(block[key]).relative_to(block["root"]).as_posix()
+    for block, holder, key in (place for data_block in _DATA_BLOCKS for place in _below_root(given, data_block)):
+        if block.get("root") and Path(holder[key]).is_relative_to(block["root"]):
+            holder[key] = Path(holder[key]).relative_to(block["root"]).as_posix()
     return given

@@ -41,6 +41,10 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def listed_or_empty(value: Any) -> list[Any]:
+    return [] if value is None else list(as_list(value))
+
+
 def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 

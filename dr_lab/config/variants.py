@@ -11,6 +11,7 @@ from dr_lab.base.errors import DrLabError
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.loading import experiment_of, merged
 from dr_lab.config.paths import nested
+from dr_lab.config.section import listed_or_empty
 
 MAX_VARIANTS = 1000
 BEST = "best"
@@ -59,8 +60,11 @@ def _check_roots(variants: list[Experiment]) -> None:
         blocks = [variant.data_blocks[name] for variant in variants if name in variant.data_blocks]
         roots = {block.root for block in blocks if block.root}
         for block in blocks if len(roots) > 1 else ():
-            outside = [p for p in (block.labels, block.images) if p and not p.is_relative_to(block.root or "")]
-            if len(outside) == 2 or any(path.is_relative_to(root) for path in outside for root in roots):
+            given = [*listed_or_empty(block.labels), *listed_or_empty(block.images)]
+            outside = [path for path in given if not path.is_relative_to(block.root or "")]
+            if (block.labels and block.images and outside == given) or any(
+                path.is_relative_to(root) for path in outside for root in roots
+            ):
                 raise DrLabError(
                     f"sweep.grid changes the root of '{name}', but the variant in {block.root} would read "
                     f"{' and '.join(map(str, outside))}. Write `labels` and `images` relative to the root."

@@ -1,6 +1,5 @@
 """All of an experiment's images in one table of rows: read, cached, checked and grouped."""
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +11,18 @@ from dr_lab.base.classes import Classes
 from dr_lab.base.console import say
 from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.base.keys import key_of
-from dr_lab.config.data import Data, External, Preprocess
+from dr_lab.config.data import Data, Preprocess
 from dr_lab.config.experiment import MAIN, MONITOR, PRETRAIN, Experiment
 from dr_lab.data.cache import ImageCache, Images
+from dr_lab.data.decoding import shared_range
 from dr_lab.data.duplicates import find_copies, joined
-from dr_lab.data.overlap import with_grouping_of, without_overlap
+from dr_lab.data.files import ImageFiles
+from dr_lab.data.overlap import shares_patients, without_overlap
+from dr_lab.data.plausibility import check_images
 from dr_lab.data.recipes import Recipe
-from dr_lab.data.sources.labels import label_key, pick
-from dr_lab.data.sources.manifest import Manifest, find_files, read_labels, unlabelled
+from dr_lab.data.sets import read_sets
+from dr_lab.data.sources.copy_names import sources_by_name
+from dr_lab.data.sources.manifest import Manifest
 from dr_lab.data.steps import Size
 
 
@@ -54,98 +57,67 @@ class Dataset:
         return np.flatnonzero(self.rows.set == name)
 
     def images(self, size: Size) -> Images:
-        cache = self.cache if size == self.cache.size else ImageCache(self.cache.recipe, size)
+        cache = self.cache if size == self.cache.size else ImageCache(self.cache.recipe, size, self.cache.files)
         if cache is not self.cache:
             cache.ingest(self.rows.path.tolist())
         return cache.images(self.rows.key.tolist(), self.rows.path.tolist())
+
+    def other_columns(self, name: str = MAIN) -> pd.DataFrame:
+        """The rest of a set's label table, such as age and sex, under the index of `rows`."""
+        rows = self.rows[self.rows.set == name]
+        return self.manifests[name].other_columns.reindex(rows.listed_at).set_axis(rows.index)
+
+    def check_images(self, blocks: dict[str, Data]) -> None:
+        """Apart from loading, so that `inspect` can still show what is wrong."""
+        faults, keys = Faults(), self.rows.key.tolist()
+        rows = self.rows.assign(**{field: self.cache.facts(keys, field) for field in ("is_blank", "is_mask")})
+        for name, data in blocks.items():
+            is_deep = isinstance(self.preprocess.intensity, tuple)
+            check_images(name, rows[rows.set == name], list(data.allow), is_deep, faults)
+        faults.raise_if_any()
 
     def describe(self) -> str:
         return "\n".join(f"{name}: {manifest.describe()}" for name, manifest in self.manifests.items())
 
 
 def load_dataset(experiment: Experiment, size: Size) -> Dataset:
-    faults = Faults()
-    settings = experiment.data_blocks
-    manifests = {MAIN: read_labels(experiment.data, faults)}
-    stands_for: dict[str, tuple[str, ...]] = {}
-    for name, data in experiment.external.items():
-        manifests[name], covered = _read_external(name, data, experiment.data, manifests[MAIN].classes, faults)
-        stands_for |= {name: covered} if covered else {}
-    if experiment.pretrain:
-        manifests[PRETRAIN] = _read_beside(experiment.data, experiment.pretrain.data, PRETRAIN, faults, 2)
-    if experiment.monitor:
-        manifests[MONITOR] = unlabelled(experiment.monitor, manifests[MAIN].classes)
-
-    preprocess = experiment.preprocess
-    if preprocess.steps is None and not preprocess.recipe:
-        preprocess = preprocess.model_copy(update={"recipe": manifests[MAIN].layout.recipe})
-    cache = ImageCache(Recipe.of(preprocess), size)
+    faults, files, blocks = Faults(), ImageFiles(), experiment.data_blocks
+    manifests, stands_for = read_sets(experiment, faults, files)
+    preprocess = _resolved(experiment.preprocess, manifests, files)
+    cache = ImageCache(Recipe.of(preprocess), size, files)
     for name, manifest in manifests.items():
-        find_files(manifest, faults)
-        _ingest(manifest, cache, settings.get(name, experiment.data).skip_broken, faults)
+        _ingest(manifest, cache, blocks.get(name, experiment.data).skip_broken, faults)
     try:
         faults.raise_if_any()
-    except DrLabError:
-        say(f"{MAIN}: {manifests[MAIN].describe()}")  # what was understood helps to see what was not
+    except DrLabError:  # what was understood helps to see what was not
+        say(f"{MAIN}: {manifests[MAIN].describe()}\npatients: {manifests[MAIN].describe_patients()}")
         raise
 
     # Sorted, so that the order of a table's rows changes no result.
     parts = [manifest.named_rows().sort_values("image").assign(set=name) for name, manifest in manifests.items()]
     rows = pd.concat(parts).reset_index(names="listed_at")
-    _group(rows, cache, near=experiment.data.duplicates == "near")
+    _group(rows, cache, blocks)
     duplicates = _list_duplicates(rows, stands_for)
-    rows = without_overlap(
-        rows, manifests, settings, gated=any("monitor" in name for name in experiment.training.keep_if)
+    gated = any("monitor" in name for name in experiment.training.keep_if)
+    return Dataset(
+        without_overlap(rows, manifests, blocks, gated), manifests, stands_for, preprocess, cache, duplicates
     )
-    return Dataset(rows, manifests, stands_for, preprocess, cache, duplicates)
 
 
-def _read_beside(main: Data, data: Data, name: str, faults: Faults, fewest_classes: int) -> Manifest:
-    """Reads another set, and finds its patients as the main set's are found wherever that is possible."""
-    if (grouped := with_grouping_of(main, data)) != data:
-        try:
-            return read_labels(grouped, faults, fewest_classes)
-        except DrLabError as error:
-            raise DrLabError(
-                f"{error}\nThe set '{name}' lies with the training data, so it takes data.group. If its patients are "
-                "in another column, give it a `group` of its own; if they are other people, `same_patients: false`."
-            ) from None
-    if main.group and not (data.group or data.group_pattern):  # its table may have that column too
-        with contextlib.suppress(DrLabError):
-            found = read_labels(data.model_copy(update={"group": main.group}), trial := Faults(), fewest_classes)
-            trial.raise_if_any()
-            return found
-    return read_labels(data, faults, fewest_classes)
-
-
-def _read_external(
-    name: str, data: External, main: Data, model: Classes, faults: Faults
-) -> tuple[Manifest, tuple[str, ...]]:
-    """The set in the model's classes; or in two of its own, with the model's classes that its positive one covers."""
-    own = _read_beside(main, data.model_copy(update={"ordinal": False}), name, faults, 1)
-    names = own.classes.names
-    known = {label_key(name): number for number, name in enumerate(model.names)}
-    fits = all(label_key(name) in known for name in names)
-    if len(names) == 2 and (data.stands_for or (data.positive and not (fits and len(model) == 2))):
-        if not data.positive:
-            raise DrLabError(f"external.{name}: say which of {', '.join(names)} means disease, with `positive`.")
-        disease = model.names[1:] if model.ordinal and len(model) > 2 else model.positive
-        covered = pick(data.stands_for or disease, model.names, f"external.{name}.stands_for")
-        if len(covered) == len(model):
-            raise DrLabError(f"external.{name}.stands_for lists every class. Leave out those that are healthy.")
-        return own, covered
-    # Labels 0 and 1 could be two grades, or disease-or-none.
-    if not fits or (len(names) == 2 < len(model) and model.ordinal):
-        raise DrLabError(
-            f"external.{name} has the labels {', '.join(names)}, and the model has {', '.join(model.names)}. "
-            f"If they mean disease or none, name the diseased one in external.{name}.positive. Otherwise rename "
-            f"them with external.{name}.map, or list all the model's classes in external.{name}.classes."
-        )
-    if data.positive and set(pick(data.positive, model.names, f"external.{name}.positive")) != set(model.positive):
-        raise DrLabError(f"external.{name} has the model's classes, so it shares data.positive. Remove its own.")
-    own.rows = own.rows.assign(target=[known[label_key(names[target])] for target in own.rows.target])
-    own.classes = model
-    return own, ()
+def _resolved(preprocess: Preprocess, manifests: dict[str, Manifest], files: ImageFiles) -> Preprocess:
+    """With the layout's recipe, and the scale of the first set that has deep images."""
+    if preprocess.steps is None and not preprocess.recipe:
+        preprocess = preprocess.model_copy(update={"recipe": manifests[MAIN].layout.recipe})
+    for manifest in () if preprocess.intensity else manifests.values():
+        ranges = files.describe(manifest.rows.path.tolist())["range"]
+        if len(deep := ranges[np.isfinite(ranges[:, 0])]):
+            low, high = shared_range(deep)
+            manifest.notes.append(
+                f"{len(deep):,} images have more than 8 bits. In all of them, {low:g} becomes black and {high:g} white "
+                "(preprocess.intensity)."
+            )
+            return preprocess.model_copy(update={"intensity": (low, high)})
+    return preprocess
 
 
 def _ingest(manifest: Manifest, cache: ImageCache, skip_broken: bool, faults: Faults) -> None:
@@ -162,11 +134,16 @@ def _ingest(manifest: Manifest, cache: ImageCache, skip_broken: bool, faults: Fa
         manifest.leave_out(pd.Series(["broken file" if path in broken else "" for path in paths], manifest.rows.index))
 
 
-def _group(rows: pd.DataFrame, cache: ImageCache, near: bool) -> None:
-    keys = rows.key.tolist()
+def _group(rows: pd.DataFrame, cache: ImageCache, blocks: dict[str, Data]) -> None:
+    keys, near = rows.key.tolist(), blocks[MAIN].duplicates == "near"
     contents = cache.facts(keys, "content")
     rows["content"] = contents.astype(str)
-    rows["picture"] = find_copies(contents, cache.facts(keys, "detail") if near else None)
+    rows["picture"], rows["is_augmented"] = find_copies(contents, cache.facts(keys, "detail") if near else None), False
+    if near:
+        origin = {name: MAIN if shares_patients(data, blocks[MAIN]) else name for name, data in blocks.items()}
+        sources, is_marked = sources_by_name(rows.image, rows.set.replace(origin) + "/" + rows.label)
+        rows["picture"] = joined(rows.picture.to_numpy(), pd.factorize(sources)[0])
+        rows["is_augmented"] |= is_marked
     patient = rows.groupby(["set", "patient"]).ngroup().to_numpy()
     picture_in_set = rows.groupby(["set", "picture"]).ngroup().to_numpy()
     rows["group"] = rows.patient.groupby(joined(patient, picture_in_set)).transform("first")

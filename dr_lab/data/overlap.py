@@ -18,13 +18,6 @@ def shares_patients(data: Data, other: Data) -> bool:
     return any(getattr(data, key) and getattr(data, key) == getattr(other, key) for key in ("root", "labels", "images"))
 
 
-def with_grouping_of(main: Data, data: Data) -> Data:
-    """A set with the main one's patients finds them in the same way, unless it says otherwise."""
-    if data.group or data.group_pattern or not shares_patients(data, main):
-        return data
-    return data.model_copy(update={"group": main.group, "group_pattern": main.group_pattern})
-
-
 def without_overlap(
     rows: pd.DataFrame, manifests: dict[str, Manifest], blocks: dict[str, Data], gated: bool
 ) -> pd.DataFrame:

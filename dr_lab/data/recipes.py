@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dr_lab.base.errors import DrLabError, suggestion
-from dr_lab.config.data import Preprocess
+from dr_lab.config.data import Intensity, Preprocess
 from dr_lab.config.section import name_and_options, validated
 from dr_lab.data.steps import (
     STEPS,
@@ -28,6 +28,7 @@ RECIPES: dict[str, list[Any]] = {
 @dataclass(frozen=True)
 class Recipe:
     steps: tuple[tuple[str, Step], ...]
+    intensity: Intensity = "per_image"
 
     @classmethod
     def of(cls, settings: Preprocess) -> "Recipe":
@@ -42,7 +43,7 @@ class Recipe:
             if step not in STEPS:
                 raise DrLabError(f"preprocess.steps: unknown step '{step}'. {suggestion(step, STEPS)}")
             steps.append((step, validated(STEPS[step], options, f"preprocess.steps: {step}")))
-        return cls(tuple(steps))
+        return cls(tuple(steps), settings.intensity or "per_image")
 
     def has(self, *names: str) -> bool:
         return any(name in names for name, _ in self.steps)

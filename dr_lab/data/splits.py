@@ -11,6 +11,7 @@ from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.config.evaluation import Evaluation
 
 MAX_FOLDS = 100
+MOST_DRAWS = 20
 
 
 @dataclass(frozen=True)
@@ -92,16 +93,22 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
         rest = rows.loc[~is_held_out, ["target", "group"]].drop(validation.index)
         for seed in evaluation.seeds:
             # Each seed has its own validation rows, so that their luck averages out and shows as seed noise.
-            train, inner = (
-                (rest, validation)
-                if len(validation)
-                else set_aside(rest, evaluation.validation, evaluation.split_seed, 2, fold, seed)
-            )
+            train, inner = (rest, validation) if len(validation) else _inner_split(rest, evaluation, fold, seed)
             _check_roles({"training": train, "inner validation": inner}, classes, names[fold])
             splits[fold, seed] = Split(
                 *(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out]))
             )
     return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0)
+
+
+def _inner_split(rows: pd.DataFrame, evaluation: Evaluation, fold: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Where a few patients each have several classes, a draw can leave a class out. Then another is made."""
+    for attempt in range(MOST_DRAWS):
+        again = (attempt,) if attempt else ()
+        parts = set_aside(rows, evaluation.validation, evaluation.split_seed, 2, fold, seed, *again)
+        if all(part.target.nunique() == rows.target.nunique() for part in parts):
+            break
+    return parts
 
 
 def _check_counts(rows: pd.DataFrame, classes: Classes, needed: int) -> None:
@@ -143,7 +150,7 @@ def _check_parts(rows: pd.DataFrame, column: str | None) -> None:
     for _, members in rows[rows.groupby("group").part.transform("nunique") > 1].groupby("group"):
         faults.add(
             "Patients or duplicate images that lie in two parts. Move each into one part, "
-            "or list the images to drop in data.exclude",
+            "or list the images to drop in data.exclude. If the patients were misread, set data.group",
             ", ".join(members.image + " (" + members.part + ")"),
         )
     faults.raise_if_any()

@@ -96,7 +96,7 @@ class Classifier(LightningModule):
 
     def _measure(self, labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
         labelled, decisions = labels >= 0, probabilities.argmax(1)
-        wanted = (*LOGGED, self.schedule.stop_metric, *self.schedule.keep_if)
+        wanted = (*map(self.metrics.rate, LOGGED), self.schedule.stop_metric, *self.schedule.keep_if)
         values = self.metrics.of(labels[labelled], probabilities[labelled], decisions[labelled], wanted)
         if not labelled.all():
             values[MONITOR_METRIC] = float(self.metrics.classes.is_positive[decisions[~labelled]].mean())

@@ -130,6 +130,8 @@ def make_plan(experiment: Experiment) -> Plan:
         studies = {name: maker.of(variant) for name, variant in variants.items()}
         for study in studies.values():
             study.settings  # noqa: B018
+    for study in {id(study.dataset): study for study in studies.values()}.values():
+        study.dataset.check_images(study.experiment.data_blocks)
     if len({study.dataset.classes for study in studies.values()}) > 1:
         raise DrLabError("sweep.grid: the variants have different classes, so one report cannot hold them.")
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from dr_lab.analysis.decisions import check_aim
 from dr_lab.analysis.metrics import Metrics
+from dr_lab.audit.augmented import augmented_classes, describe_augmented
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.keys import key_of, seed_of
 from dr_lab.config.experiment import HELD_OUT, MAIN, MONITOR, PRETRAIN, TEST, TRAINING, VALIDATION, Experiment
@@ -60,12 +61,11 @@ class Study:
         experiment, classes = self.experiment, self.dataset.classes
         order = "ordered grades" if classes.ordinal else "unordered (for grades, set data.ordinal=true)"
         lines = [self.dataset.describe(), *([f"classes: {order}"] if len(classes) > 2 else [])]
-        if self.dataset.manifests[MAIN].has_patients:
-            patients, groups = self.dataset.rows[["patient", "group"]].iloc[self.dataset.rows_of(MAIN)].nunique()
-            joined = f", in {groups:,} groups since some share a picture" if groups < patients else ""
-            lines.append(f"patients: {patients:,}{joined}, each kept in one fold")
-        else:
-            lines.append("patients: not known (if some have several images, set data.group or data.group_pattern)")
+        patients, groups = self.dataset.rows[["patient", "group"]].iloc[self.dataset.rows_of(MAIN)].nunique()
+        lines.append(f"patients: {self.dataset.manifests[MAIN].describe_patients()}")
+        if groups < patients:
+            lines.append(f"copies: images that show one picture stay in one fold, which leaves {groups:,} groups")
+        lines += filter(None, [describe_augmented(augmented_classes(self.dataset))])
         lines.append(f"preprocessing: {', '.join(name for name, _ in self.dataset.cache.recipe.steps)}")
         if experiment.preprocess.recipe == "plain":
             lines[-1] += " (for fundus photographs, set preprocess.recipe=fundus)"
@@ -139,7 +139,7 @@ class Studies:
 def _resolved(experiment: Experiment, dataset: Dataset) -> Experiment:
     classes, evaluation = dataset.classes, experiment.evaluation
     usual = "score" if evaluation.score else "kappa" if classes.ordinal else "balanced_accuracy"
-    found = {"classes": list(classes.names), "positive": list(classes.positive), "ordinal": classes.ordinal}
+    found = {"classes": list(classes.names), "positive": list(classes.positive) or None, "ordinal": classes.ordinal}
     augmentation = experiment.augmentation
     return experiment.model_copy(
         update={
@@ -162,3 +162,12 @@ def _check_metrics(study: Study) -> None:
     for name in experiment.training.keep_if:
         metrics.check(name, "training.keep_if", also=("monitor_positive",) if experiment.monitor else ())
     check_aim(metrics)
+    aim, evaluation = experiment.evaluation.decision, experiment.evaluation
+    about_positives = {
+        "evaluation.decision": aim.sensitivity or aim.specificity or aim.cost_ratio,
+        "evaluation.at_prevalence": evaluation.at_prevalence,
+        "evaluation.per_patient": evaluation.per_patient,
+        "monitor": experiment.monitor,
+    }
+    for key in (key for key, is_set in about_positives.items() if is_set and not metrics.classes.positive):
+        raise DrLabError(f"{key} is about the diseased classes, and their names do not say which. Set data.positive.")

@@ -93,7 +93,7 @@ def _costs(comparison: Comparison, ranking: list[Learner]) -> list[str]:
     row = own.loc[comparison.question.metric]
     worse = [
         f"{metric_name(metric)} ({number(own.difference[metric], True)})"
-        for metric in SIDE_EFFECTS
+        for metric in map(comparison.scores[HELD_OUT][challenger].metrics.rate, SIDE_EFFECTS)
         if own.verdict[metric] == "worse" and metric != comparison.question.metric
     ]
     elsewhere = (

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from dr_lab.analysis.comparison import Comparison, Learner
-from dr_lab.analysis.metrics import CALIBRATION_BINS, Curve, risk_bins
+from dr_lab.analysis.metrics import CALIBRATION_BINS, risk_bins
 from dr_lab.analysis.scoring import Scores
 from dr_lab.config.experiment import BASELINE, HELD_OUT
 from dr_lab.reporting.words import metric_name
@@ -101,13 +101,13 @@ def _finish(figure: Figure, title: str) -> str:
 
 def _mean_curves(scores: Scores) -> list[tuple[np.ndarray, np.ndarray]]:
     """ROC, precision-recall and reliability: each cell's own curve, averaged."""
-    is_positive, each = scores.metrics.classes.is_positive, []
+    each = []
     totals = np.zeros((3, CALIBRATION_BINS))
     for cell in (cell for row in scores.cells for cell in row):
-        truth, risk = is_positive[cell.labels], cell.probabilities[:, is_positive].sum(1)
+        truth, risk = scores.metrics.risk(cell.labels, cell.probabilities)
         totals += [np.bincount(risk_bins(risk), values, CALIBRATION_BINS) for values in (None, risk, truth)]
-        if 0 < truth.sum() < len(truth):
-            each.append(Curve(truth, risk, np.ones((1, len(truth)))).on_grid(GRID))
+        if (curves := scores.metrics.mean_curves(cell.labels, cell.probabilities, GRID)) is not None:
+            each.append(curves)
     roc, precision = np.mean(each, 0) if each else (GRID * np.nan,) * 2
     count, predicted, observed = totals[:, totals[0] >= 5 * len(scores.cells)]
     return [(np.append(0, GRID), np.append(0, roc)), (GRID, precision), (predicted / count, observed / count)]
@@ -117,7 +117,9 @@ def curves(comparison: Comparison, learners: list[Learner], title: str) -> str:
     labels = (
         ("ROC", "1 − specificity", "sensitivity"),
         ("Precision-recall", "sensitivity", "PPV"),
-        ("Reliability", "predicted risk", "observed share"),
+        ("Reliability", "predicted risk", "observed share")
+        if comparison.question.classes.positive
+        else ("Reliability", "probability of the likeliest class", "share that is right"),
     )
     with drawing(10, 4.1) as figure:
         panels = figure.subplots(1, 3)
@@ -132,7 +134,8 @@ def curves(comparison: Comparison, learners: list[Learner], title: str) -> str:
 
 def learning(history: pd.DataFrame, learners: list[Learner], title: str) -> str:
     """`history` is of one variant and backbone."""
-    names = [name for name in ("auc", "kappa", "sensitivity", "log_loss", "monitor_positive") if name in history]
+    shown = "auc", "kappa", "sensitivity", "macro_sensitivity", "log_loss", "monitor_positive"
+    names = [name for name in shown if name in history and history[name].notna().any()]
     by_strategy = dict(list(history.groupby("strategy", observed=True)))
     with drawing(10, 3.5) as figure:
         panels = figure.subplots(1, len(names))

@@ -9,29 +9,32 @@ from dr_lab.reporting.words import number
 
 
 def shortcut_sheet(audit: dict[str, Any]) -> Sheet:
+    auc = "auc" if any("auc" in row for row in audit["shortcuts"]) else "positive_auc"
     rows = [
         [
             Entry(row.cue),
             Entry(f"{row.when} the recipe"),
-            *(Entry(number(v), order=v) for v in (row.kappa, row.positive_auc)),
+            *(Entry(number(v), order=v) for v in (row.kappa, getattr(row, auc))),
         ]
-        for row in pd.DataFrame(audit["shortcuts"], columns=["cue", "when", "kappa", "positive_auc"])
-        .astype({"kappa": float, "positive_auc": float})
+        for row in pd.DataFrame(audit["shortcuts"], columns=["cue", "when", "kappa", auc])
+        .astype({"kappa": float, auc: float})
         .itertuples()
     ]
     caption = "The label predicted from one cue alone, without the anatomy. Chance is kappa 0 and AUC 0.5."
-    return Sheet("shortcuts", caption, ["cue", "measured", "kappa", "AUC of the positive set"], rows)
+    return Sheet(
+        "shortcuts",
+        caption,
+        ["cue", "measured", "kappa", "mean AUC of the classes" if auc == "auc" else "AUC of the positive set"],
+        rows,
+    )
 
 
 def audit_sentences(audit: dict[str, Any]) -> list[str]:
     sentences = []
     for name, own in audit["sets"].items():
-        known = (
-            f"there are {own['patients']:,} patients or lesions"
-            if "patients" in own
-            else "patient or lesion ids are known"
-        )
-        patients = known if own["has_patients"] else "patient ids are not known"
+        patients = "patient or lesion ids are known" if own["has_patients"] else "patient ids are not known"
+        if source := own.get("patients_from"):
+            patients = f"{own['patients']:,} patients or lesions are known from {source}"
         left_out = "".join(f" Left out, {reason}: {count:,}." for reason, count in own["left_out"].items())
         sentences.append(f"{name}: {own['images']:,} images in {own['groups']:,} groups; {patients}.{left_out}")
     found = audit["duplicates"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dr_lab.audit.augmented import describe_augmented
 from dr_lab.audit.findings import doubtful_images
 from dr_lab.config.experiment import MAIN, Experiment
 from dr_lab.data.augmentation import Augmenter
@@ -43,10 +44,10 @@ def inspection_page(experiment: Experiment, dataset: Dataset, folds: Sheet, audi
     """`lists` is the folder that holds the audit's lists."""
     rows, images = dataset.rows, dataset.images(dataset.cache.size)
     augment = Augmenter(experiment.augmentation or [], dataset.cache.size)
-    main = rows[rows.set == MAIN]
+    main, manifest = rows[rows.set == MAIN], dataset.manifests[MAIN]
 
     def views(row: Any) -> list[np.ndarray]:
-        return [_original(row.path), _small(images[row.Index]), _small(augment(images[row.Index], row.Index))]
+        return [_original(row.path, dataset), _small(images[row.Index]), _small(augment(images[row.Index], row.Index))]
 
     samples = main.sample(frac=1, random_state=0).groupby("target").head(SAMPLES_A_CLASS).sort_values("target")
     duplicates = dataset.duplicates.sort_values(["conflict", "picture"], ascending=[False, True], kind="stable")
@@ -57,7 +58,9 @@ def inspection_page(experiment: Experiment, dataset: Dataset, folds: Sheet, audi
         "inspection.html",
         title=f"dr-lab inspect: {experiment.name}",
         synthetic=bool(experiment.data.synthetic),
-        audit=[f"{dataset.manifests[MAIN].describe().splitlines()[0]}.", *audit_sentences(audit)],
+        audit=[f"{manifest.describe().splitlines()[0]}.", *manifest.notes, *audit_sentences(audit)],
+        augmented=describe_augmented(audit["augmented"]),
+        other_columns=list(dataset.other_columns()),
         folds=folds,
         lists=lists,
         shortcuts=shortcut_sheet(audit),
@@ -71,14 +74,14 @@ def inspection_page(experiment: Experiment, dataset: Dataset, folds: Sheet, audi
             for row in doubtful_images(dataset)[:MOST_SHOWN].itertuples()
         ],
         duplicates=[
-            [(f"{row.set}, {row.image}: {row.label}", _original(row.path)) for row in own.itertuples()]
+            [(f"{row.set}, {row.image}: {row.label}", _original(row.path, dataset)) for row in own.itertuples()]
             for _, own in duplicates.groupby("picture", sort=False)
         ],
     )
 
 
-def _original(path: str) -> np.ndarray:
-    return _small(decode(Path(path).read_bytes(), HEIGHT).pixels)
+def _original(path: str, dataset: Dataset) -> np.ndarray:
+    return _small(decode(Path(path).read_bytes(), HEIGHT, dataset.cache.recipe.intensity).pixels)
 
 
 def _small(image: np.ndarray) -> np.ndarray:

@@ -44,13 +44,16 @@ def _data(folder: FinishedRun) -> list[str]:
         else (f"A grouped, stratified {evaluation.validation:.0%} of the remaining images, drawn anew for each seed,")
     )
     images = "synthetic images" if experiment.data.synthetic else "images"
+    positive, scale = list(record.question.classes.positive) or ["no class"], facts.get("intensity")
     return [
-        f"We studied {data['images']:,} {images} ({counts}), "
-        f"with {listed(list(record.question.classes.positive))} as positive.",
+        f"We studied {data['images']:,} {images} ({counts}), with {listed(positive)} as positive.",
         f"We set {facts['test_images']:,} of them aside as a test set." if facts["test_images"] else "",
         f"We used {facts['split']}, with {counted(len(evaluation.seeds), 'seed')}.",
         f"{grouped} were kept in one part.",
         f"{inner} served for early stopping, checkpoint choice, thresholds and recalibration.",
+        f"In images of more than 8 bits, {scale[0]:g} became black and {scale[1]:g} white."
+        if isinstance(scale, list)
+        else "",
         f"Preprocessing was: {', '.join(facts['steps']).replace('_', ' ')}.",
     ]
 

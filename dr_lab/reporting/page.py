@@ -7,6 +7,7 @@ import pandas as pd
 
 from dr_lab.analysis.comparison import Comparison, Learner
 from dr_lab.analysis.views import DECISIONS
+from dr_lab.audit.augmented import describe_augmented
 from dr_lab.base.console import counted
 from dr_lab.config.experiment import BASELINE, MAIN
 from dr_lab.data.overlap import IN_ANOTHER_SET
@@ -18,7 +19,7 @@ from dr_lab.reporting.html import render
 from dr_lab.reporting.methods import methods
 from dr_lab.reporting.sheets import Sheet
 from dr_lab.reporting.tables import Tables
-from dr_lab.reporting.words import first_of, listed
+from dr_lab.reporting.words import first_of, listed, positive_set
 from dr_lab.run_folder.finished import REPORT_PARTS, FinishedRun
 
 
@@ -29,7 +30,7 @@ def write_report(folder: FinishedRun, comparison: Comparison) -> tuple[Sheet, li
     for learner in tables.learners:
         by_backbone.setdefault(learner.backbone, []).append(learner)
     scores = next(iter(tables.held_out.values()))
-    about = f"Positive: {', '.join(record.question.classes.positive)} (prevalence {scores.prevalence:.1%})"
+    about = positive_set(scores)
 
     sheets: dict[str, Any] = {decision: tables.ranking(decision) for decision in DECISIONS}
     sheets |= {f"classes_{d}": [tables.per_class(rate, d) for rate in ("sensitivity", "ppv")] for d in DECISIONS}
@@ -52,6 +53,7 @@ def write_report(folder: FinishedRun, comparison: Comparison) -> tuple[Sheet, li
         sheets=sheets,
         figures=pictures,
         classes=record.question.classes.names,
+        has_positive=bool(record.question.classes.positive),
         confusions={
             f"{backbone}, {decision}": {x.strategy: tables.held_out[x].confusions[decision].tolist() for x in learners}
             for backbone, learners in by_backbone.items()
@@ -94,7 +96,8 @@ def _save_parts(folder: FinishedRun, sheets: list[Sheet], pictures: dict[str, di
 
 
 def _notices(folder: FinishedRun, cells: pd.DataFrame) -> list[str]:
-    record, notices = folder.record, []
+    record, data = folder.record, folder.record.audit["sets"][MAIN]
+    notices = list(filter(None, [describe_augmented(record.audit.get("augmented", {}))]))
     if record.missing:
         shown = "; ".join(first_of(record.missing, 10))
         notices.append(
@@ -113,7 +116,11 @@ def _notices(folder: FinishedRun, cells: pd.DataFrame) -> list[str]:
         )
     if unmet := int((~cells.met_conditions).sum()):
         notices.append(f"In {counted(unmet, 'cell')} no epoch met training.keep_if; the best was kept all the same.")
-    if not record.audit["sets"][MAIN]["has_patients"]:
+    if data["has_patients"] and (unknown := data.get("images_without_patient")):
+        notices.append(
+            f"The patient is not known for {counted(unknown, 'image')}. If some are of one patient, scores flatter."
+        )
+    if not data["has_patients"]:
         notices.append(
             "Patient ids are not known. If a patient has several images, scores flatter and intervals are too narrow."
         )

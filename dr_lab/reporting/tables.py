@@ -11,7 +11,7 @@ from dr_lab.analysis.metrics import CALIBRATION
 from dr_lab.config.experiment import BASELINE, HELD_OUT
 from dr_lab.reporting.results import training_scores
 from dr_lab.reporting.sheets import Entry, Sheet
-from dr_lab.reporting.words import first_of, metric_name, number
+from dr_lab.reporting.words import first_of, metric_name, number, positive_set
 from dr_lab.run_folder.finished import FinishedRun
 
 Column = Callable[[Learner], Entry]
@@ -35,7 +35,7 @@ class Tables:
     def __init__(self, folder: FinishedRun, comparison: Comparison) -> None:
         self.folder, self.comparison, self.learners = folder, comparison, comparison.ranking()
         self.metric, self.held_out = comparison.question.metric, comparison.scores[HELD_OUT]
-        self.headline = list(dict.fromkeys([self.metric, "kappa", "auc", "sensitivity", "specificity", "ppv"]))
+        self.metrics = next(iter(self.held_out.values())).metrics
         self._several_backbones = len({learner.backbone for learner in self.learners}) > 1
         self._summary, self._verdicts = (
             {(row[1:4], row.set, row.decision, row.metric): row for row in table.itertuples()}
@@ -47,7 +47,7 @@ class Tables:
         data = "Synthetic data. " if self.folder.experiment.data.synthetic else ""
         if two := self.comparison.question.two_label_sets.get(name.split(":")[0]):
             data += f"The set's positive label stands for the model's {', '.join(two.stands_for)}. "
-        return f"{data}Positive: {', '.join(scores.metrics.classes.positive)} (prevalence {scores.prevalence:.1%})."
+        return f"{data}{positive_set(scores)}."
 
     def _sheet(
         self,
@@ -92,7 +92,9 @@ class Tables:
         return {name: partial(entry, place) for place, name in enumerate(("against none", "Holm p", "verdict"))}
 
     def _scores(self, on: str, decision: str) -> dict[str, Column]:
-        first, *others = ((metric_name(metric), self._value(metric, on, decision)) for metric in self.headline)
+        rate = next(iter(self.comparison.scores[on].values())).metrics.rate
+        headline = dict.fromkeys([self.metric, "kappa", "auc", *map(rate, ("sensitivity", "specificity", "ppv"))])
+        first, *others = ((metric_name(metric), self._value(metric, on, decision)) for metric in headline)
         return dict([first]) | self._against_baseline(on, decision) | dict(others)
 
     def ranking(self, decision: str) -> Sheet:
@@ -111,14 +113,18 @@ class Tables:
         evaluation = self.comparison.question.evaluation
         names = {
             metric_name(m): m
-            for m in ("accuracy", "balanced_accuracy", "mcc", "f1", "npv", "positive_auc", "average_precision")
+            for m in map(
+                self.metrics.rate,
+                ("accuracy", "balanced_accuracy", "mcc", "f1", "npv", "positive_auc", "average_precision"),
+            )
         }
         names[f"sensitivity at specificity {evaluation.at_specificity:g}"] = "sensitivity_at_specificity"
         if evaluation.at_prevalence:
             names |= {
                 f"{m.upper()} at prevalence {evaluation.at_prevalence:g}": f"{m}_at_prevalence" for m in ("ppv", "npv")
             }
-        return self._sheet("more_metrics", "Held out, tuned.", {title: self._value(m) for title, m in names.items()})
+        columns = {title: self._value(metric) for title, metric in names.items() if metric in self.metrics.names}
+        return self._sheet("more_metrics", "Held out, tuned.", columns)
 
     def calibration(self) -> Sheet:
         columns = {
@@ -143,7 +149,7 @@ class Tables:
         return self._sheet(f"{rate}_by_class_{decision}", caption, columns)
 
     def effort(self) -> Sheet:
-        names = list(dict.fromkeys([self.metric, "auc", "accuracy", "f1"]))
+        names = list(dict.fromkeys([self.metric, "auc", "accuracy", self.metrics.rate("f1")]))
         training = training_scores(self.folder, names)
         cells = self.folder.table("cells.csv").groupby(LEARNER, observed=True)
         means = cells[["copies", "steps", "kept_epoch", "seconds"]].mean()

@@ -2,12 +2,20 @@
 
 import numpy as np
 
+from dr_lab.analysis.scoring import Scores
+
 _WORDS = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "mcc": "MCC", "f1": "F1", "brier": "Brier score"}
 
 
 def metric_name(metric: str) -> str:
     name, bracket, scope = metric.partition("[")
     return " ".join(_WORDS.get(word, word) for word in name.split("_")) + bracket + scope
+
+
+def positive_set(scores: Scores) -> str:
+    if positive := scores.metrics.classes.positive:
+        return f"Positive: {', '.join(positive)} (prevalence {scores.prevalence:.1%})"
+    return "No class is positive, so macro rates are means over the classes"
 
 
 def number(value: float, signed: bool = False) -> str:

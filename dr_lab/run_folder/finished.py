@@ -114,6 +114,7 @@ class FinishedRun(RunFolder):
     @cached_property
     def models(self) -> list[SavedModel]:
         with self._parsing("models.json") as content:
+            content = format_1.migrated_models(content) if self._format == 1 else content
             return TypeAdapter(list[SavedModel]).validate_json(content)
 
     def table(self, name: str) -> pd.DataFrame:

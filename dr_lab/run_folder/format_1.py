@@ -41,6 +41,17 @@ def migrated(record: dict[str, Any], config: Path) -> RunRecord:
     return RunRecord.model_validate(record | {"fits": fits, "weights": {}, "experiment": experiment})
 
 
+def migrated_models(content: bytes) -> bytes:
+    """Its networks were trained on deep images that were scaled by their own bit depth."""
+
+    def with_intensity(block: dict[str, Any]) -> dict[str, Any]:
+        return (
+            block | {"preprocess": block["preprocess"] | {"intensity": "bit_depth"}} if "preprocess" in block else block
+        )
+
+    return json.dumps(json.loads(content, object_hook=with_intensity)).encode()
+
+
 def report_parts(folder: Path) -> list[str]:
     """The names under which a report's tables and figures were saved."""
     backbones = {model["backbone"] for model in json.loads((folder / "models.json").read_bytes())}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dr_lab.base.errors import DrLabError
-from dr_lab.config.experiment import BASELINE, Experiment
+from dr_lab.config.experiment import BASELINE, FIRST_STRATEGIES, Experiment
 from dr_lab.config.section import as_list, name_and_options
 from dr_lab.strategies.parts import PARTS
 from dr_lab.strategies.plugins import load_plugin
@@ -41,10 +41,14 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
     trials = experiment.training.trials or max(map(len, grids.values()))
     contenders = []
     for name, parts in recipes.items():
+        # Nobody asked for it by name, and many sets have no positive class.
+        needs_positive = name == "fn_penalty" and experiment.strategies == FIRST_STRATEGIES
         grid = grids[name] if len(grids[name]) > 1 or trials == 1 else _grid(parts, with_defaults=True)
         if len(grid) > trials:
             grid = [grid[0], *random.Random(0).sample(grid[1:], trials - 1)]
-        contenders.append(Contender(name, tuple(itertools.islice(itertools.cycle(grid), trials)), name in optional))
+        contenders.append(
+            Contender(name, tuple(itertools.islice(itertools.cycle(grid), trials)), name in optional or needs_positive)
+        )
 
     # With a frozen backbone, `none` is that control already.
     retrains = any(part.retrains_head() for contender in contenders for part in contender.trials[0].parts)

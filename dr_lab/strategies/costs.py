@@ -46,6 +46,9 @@ class FalseNegativePenalty(Cost):
     cost: float = Field(3, ge=1)
     search = {"cost": (3, 2, 5, 10)}
 
+    def refusal(self, rows: Rows) -> str | None:
+        return None if rows.classes.positive else "it needs to know the diseased classes (data.positive)"
+
     def adjust(self, losses: Tensor, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
         # Only leaving the positive set is a miss; taking one positive grade for another is not.
         is_positive = context.classes.is_positive

@@ -6,21 +6,23 @@ from dr_lab.base.errors import DrLabError
 from dr_lab.config.experiment import Experiment
 from dr_lab.tracking.tracker import settled_mode
 
-SHOWN = ("kappa", "auc", "sensitivity", "ppv")
-
 
 def workspace(experiment: Experiment, entity: str) -> Any:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as ws
 
+    # A run's own settings list its classes, and its positive set if it has one.
+    macro = "macro_" if experiment.data.classes and not experiment.data.positive else ""
+    shown = "kappa", "auc", f"{macro}sensitivity", f"{macro}ppv"
+
     def bars(decision: str) -> list[Any]:
-        return [panels.BarPlot(title=name, metrics=[f"held_out/{decision}/{name}"]) for name in SHOWN]
+        return [panels.BarPlot(title=name, metrics=[f"held_out/{decision}/{name}"]) for name in shown]
 
     sections = {
         "Verdicts": [panels.WeavePanelSummaryTable(table_name=name) for name in ("verdicts", "comparison")],
         "Held out, tuned": bars("tuned"),
         "Held out, argmax": bars("argmax"),
-        "Inner validation": [panels.LinePlot(title=name, x="epoch", y=[f"val/{name}"]) for name in SHOWN],
+        "Inner validation": [panels.LinePlot(title=name, x="epoch", y=[f"val/{name}"]) for name in shown],
     }
     return ws.Workspace(
         entity=entity,

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from dr_lab.analysis.decisions import decide
-from dr_lab.analysis.metrics import Curve, Metrics, confusions
+from dr_lab.analysis.metrics import Metrics, confusions
 from dr_lab.config.experiment import Experiment
 
 HEADLINE = ("kappa", "auc", "sensitivity", "specificity", "ppv", "npv", "f1", "mcc", "accuracy", "balanced_accuracy")
@@ -25,10 +25,10 @@ def held_out(labels: np.ndarray, probabilities: np.ndarray, rule: np.ndarray, me
     import wandb
 
     classes, tuned = metrics.classes, decide(probabilities, rule, metrics.classes)
-    truth = classes.is_positive[labels]
-    logged: dict[str, Any] = {"held_out/prevalence": truth.mean()}
+    logged: dict[str, Any] = {"held_out/prevalence": classes.is_positive[labels].mean()} if classes.positive else {}
+    wanted = (*map(metrics.rate, HEADLINE), "log_loss", str(metrics.evaluation.metric))
     for decision, decided in (("argmax", probabilities.argmax(1)), ("tuned", tuned)):
-        values = metrics.of(labels, probabilities, decided, (*HEADLINE, "log_loss", str(metrics.evaluation.metric)))
+        values = metrics.of(labels, probabilities, decided, wanted)
         logged |= {f"held_out/{decision}/{name}": value for name, value in values.items()}
 
     counts = confusions(labels, tuned, len(classes))[0]
@@ -39,8 +39,7 @@ def held_out(labels: np.ndarray, probabilities: np.ndarray, rule: np.ndarray, me
     logged["confusion_matrix"] = wandb.plot_table(
         "wandb/confusion_matrix/v1", wandb.Table(columns, cells), {c: c for c in columns}, {"title": "Held out, tuned"}
     )
-    if 0 < truth.sum() < len(truth):
-        curves = Curve(truth, probabilities[:, classes.is_positive].sum(1), np.ones((1, len(truth)))).on_grid(GRID)
+    if (curves := metrics.mean_curves(labels, probabilities, GRID)) is not None:
         axes = {"roc": ["1 - specificity", "sensitivity"], "pr": ["sensitivity", "ppv"]}
         for (name, (x, y)), curve in zip(axes.items(), curves, strict=True):
             table = wandb.Table([x, y], np.column_stack([GRID, curve]).tolist())
@@ -52,6 +51,8 @@ def tables(summary: pd.DataFrame, verdicts: pd.DataFrame) -> dict[str, Any]:
     import wandb
 
     chosen = {*HEADLINE, "score", "log_loss", *verdicts.metric[verdicts.family == "primary"]}
+    if not summary.positive.any():
+        chosen |= {f"macro_{name}" for name in HEADLINE}
     logged = {}
     for name, table in (("comparison", summary), ("verdicts", verdicts)):
         table = table[table.metric.isin(chosen)].reset_index(drop=True)

@@ -2,15 +2,16 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.inventory import INVENTORY_SUFFIX, is_run_folder
-from dr_lab.data.sources.tables import TABLE_SUFFIXES, normal
+from dr_lab.data.sources.tables import IMAGE_SUFFIXES, TABLE_SUFFIXES, normal
+from dr_lab.data.sources.words import role_of
 
 MAX_FILES = 2_000_000
-IMAGE_SUFFIXES = frozenset((".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".dcm", ".dicom"))
 # Any other file is taken for an image, so that one with an odd name is read or refused, never passed over.
 _OTHER_SUFFIXES = frozenset(
     (
@@ -25,8 +26,9 @@ def is_stray(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in ("__macosx", "@eadir", "dicomdir", "license", "readme")
 
 
-def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_stray(path.name) and not _is_dr_labs(path))
+def visible(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
+    paths = (path for path in folder.iterdir() if wanted(path.name) and not is_stray(path.name))
+    return sorted(path for path in paths if not _is_dr_labs(path))
 
 
 def _is_dr_labs(path: Path) -> bool:
@@ -68,7 +70,7 @@ def bare_id(name: str) -> str:
     """An id or path as it is compared: in lower case, and with no image extension."""
     name = normal(name.replace("\\", "/"))
     stem, suffix = _split_suffix(name)
-    return stem if suffix in IMAGE_SUFFIXES else name
+    return bare_id(stem) if suffix in IMAGE_SUFFIXES else name  # a converted file may be a.dcm.png
 
 
 class ImageIndex:
@@ -96,3 +98,22 @@ class ImageIndex:
             suffix = _split_suffix(image_id.lower())[1]
             found = [file for file in found if _split_suffix(file.lower())[1] == suffix] or found
         return [f"{self.root}/{file}" for file in found]
+
+    def find_all(self, ids: list[str]) -> list[list[str]]:
+        """If none is found, they may all start with the folders of the machine where the table was made."""
+        found, parts = list(map(self.find, ids)), [image.replace("\\", "/").split("/") for image in ids]
+        shared = sum(
+            1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*(path[:-1] for path in parts), strict=False))
+        )
+        for dropped in range(1, shared + 1):
+            if any(found):
+                break
+            role = role_of("/".join(parts[0][:dropped]))
+            found = [
+                [file for file in self.find("/".join(path[dropped:])) if not role or self._role_of(file) in ("", role)]
+                for path in parts
+            ]
+        return found
+
+    def _role_of(self, file: str) -> str:
+        return role_of(Path(file).parent.relative_to(self.root.parent))

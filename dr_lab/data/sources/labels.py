@@ -11,17 +11,33 @@ from dr_lab.base.classes import Classes
 from dr_lab.base.errors import DrLabError, Faults, suggestion
 from dr_lab.config.data import Data
 from dr_lab.data.sources.layouts import Layout
+from dr_lab.data.sources.positive import healthy_classes, means_health
 from dr_lab.data.sources.tables import normal, normal_column
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0{1,2}|[.,]?0*e\+?0+)?")
 _NO_ANSWER = ("?", "-", "na", "n/a", "#n/a", "nan", "null")
+NO_CLASS = ("neither", "none of these")  # of a row of zeros, under two columns and under more
 
 
 @functools.lru_cache(4096)
 def label_key(label: str) -> str:
     """`2`, `2.0` and `02` are one label; so are `Mild` and `mild `."""
-    number = _WHOLE_NUMBER.fullmatch(normal(label))
-    return number.group(1) + number.group(2) if number else normal(label)
+    key = normal(label)
+    key = listed[1] if (listed := re.fullmatch(r"\[['\"]([^'\"]+)['\"]\]", key)) else key  # a Python list of one
+    number = _WHOLE_NUMBER.fullmatch(key)
+    return number.group(1) + number.group(2) if number else key
+
+
+def findings_in(label: str) -> list[str]:
+    """`A|B`, `A; B` and `['A', 'B']` are two."""
+    if re.fullmatch(r"[\d\s.,+eE\[\]-]*", label):  # a decimal comma, or a list of flags
+        return [label]
+    return [name for part in re.split(r"[|;,]", label) if (name := part.strip(" []'\""))]
+
+
+def absence_of(finding: str) -> str:
+    """The class of the images without it."""
+    return "any other finding" if means_health(finding) else f"no {finding}"
 
 
 def pick(wanted: Iterable[str], names: Sequence[str], key: str) -> tuple[str, ...]:
@@ -33,19 +49,26 @@ def pick(wanted: Iterable[str], names: Sequence[str], key: str) -> tuple[str, ..
     return tuple(name for known, name in by_key.items() if known in map(label_key, wanted))
 
 
-def assign_classes(rows: pd.DataFrame, data: Data, layout: Layout, faults: Faults) -> tuple[pd.DataFrame, Classes]:
+def assign_classes(
+    rows: pd.DataFrame, data: Data, layout: Layout, column: str, faults: Faults
+) -> tuple[pd.DataFrame, Classes]:
     """Adds `target`, the class's number, and `left_out`, the reason why a row has none."""
-    if data.label and normal_column(data.label) != normal_column(layout.label or ""):
+    if (data.label or data.findings) and normal_column(column) != normal_column(layout.label or ""):
         layout = Layout(layout.name)  # what the layout knows is about another column
     renamed = {label_key(old): new for old, new in data.map.items()}
     labels = pd.Series([renamed.get(label_key(label), label) for label in rows.label], rows.index, dtype=str)
     ignored = set(map(label_key, data.ignore))
     is_ignored = rows.label.map(label_key).isin(ignored) | labels.map(label_key).isin(ignored)
     left_out = (
-        pd.Series("", rows.index).mask(labels == "", "no label").mask(is_ignored, "label " + rows.label + " ignored")
+        pd.Series("", rows.index)
+        .mask(labels == "", "no label")
+        .mask(is_ignored, "label " + rows.label.replace("", "(empty)") + " ignored")
     )
     kept = labels[left_out == ""]
 
+    _check_single_findings(kept, data)
+    if data.findings and set(kept) == {absence_of(data.findings[0])}:
+        raise DrLabError(f"data.findings: no image has '{data.findings[0]}'. Without that key, the error lists them.")
     names = _names(kept, data, layout, ignored)
     numbers = {label_key(name): number for number, name in enumerate(names)}
     target = kept.map(label_key).map(numbers).reindex(rows.index)
@@ -59,7 +82,7 @@ def assign_classes(rows: pd.DataFrame, data: Data, layout: Layout, faults: Fault
     ordinal = layout.ordinal if data.ordinal is None else data.ordinal
     if ordinal and not data.classes and (len(names) > 2 or not data.positive) and not all(map(_is_number, names)):
         raise DrLabError(f"Ordered classes need their order: list {', '.join(names)} in data.classes.")
-    positive = _positive(names, ordinal, Counter(target.dropna().astype(int)), data, layout)
+    positive = _positive(names, ordinal, data, layout, column)
     return rows.assign(target=target.fillna(-1).astype(int), left_out=left_out), Classes(names, positive, ordinal)
 
 
@@ -86,18 +109,37 @@ def _names(labels: pd.Series, data: Data, layout: Layout, ignored: set[str]) -> 
     return tuple(names)
 
 
-def _positive(
-    names: tuple[str, ...], ordinal: bool, counts: Counter[int], data: Data, layout: Layout
-) -> tuple[str, ...]:
+def _positive(names: tuple[str, ...], ordinal: bool, data: Data, layout: Layout, column: str) -> tuple[str, ...]:
+    """Empty if nothing says which classes mean disease."""
     if data.positive:
         positive = pick(data.positive, names, "data.positive")
         if len(positive) == len(names) > 1:
             raise DrLabError("data.positive lists every class. Leave out those that are negative.")
         return positive
+    if data.findings and set(names) == {data.findings[0], f"no {data.findings[0]}"}:
+        return (data.findings[0],)
     known = tuple(name for name in names if label_key(name) in map(label_key, layout.positive))
     if 0 < len(known) < len(names) and not data.map:
         return known
-    if ordinal:
-        return names[1:]
-    commonest = max(range(len(names)), key=lambda number: counts[number], default=0)
-    return tuple(name for number, name in enumerate(names) if number != commonest)
+    healthy = healthy_classes({name: label_key(name) for name in names}, column, NO_CLASS)
+    if 0 < len(healthy) < len(names):
+        return tuple(name for name in names if name not in healthy)
+    return names[1:] if ordinal else ()
+
+
+def _check_single_findings(labels: pd.Series, data: Data) -> None:
+    counts = Counter(labels)
+    findings = {label: findings_in(label) for label in counts}
+    uses = Counter(finding for own in findings.values() for finding in own)
+    joined = [
+        label for label, own in findings.items() if len(own) > 1 and all(uses[x] > 1 or "|" in label for x in own)
+    ]
+    joined = [label for label in joined if "|" in label or any([x] in findings.values() for x in findings[label])]
+    if joined and not (data.classes or data.findings):
+        images = Counter(finding for label, own in findings.items() for finding in own * counts[label])
+        raise DrLabError(
+            f"Labels such as '{joined[0]}' hold several findings, and a run takes one label an image. "
+            "Name one finding to tell from the rest, with data.findings=NAME: "
+            f"{', '.join(f'{name} ({count:,} of {len(labels):,})' for name, count in images.most_common(30))}. "
+            "If each combination is a class, list them in data.classes."
+        )

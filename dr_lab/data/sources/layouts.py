@@ -24,7 +24,6 @@ class Layout:
     one_hot: bool = False  # a column for each class
     headerless: tuple[str, ...] = ()  # the columns of a list that has no header
     group: str | None = None
-    group_table: str | None = None  # where the group column is, if not with the labels
     group_pattern: str | None = None
     classes: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()
@@ -50,6 +49,13 @@ TABLE = Layout("table")
 FOLDERS = Layout("folders")
 MEDMNIST = Layout("medmnist")
 RETINAMNIST = Layout("retinamnist", classes=GRADES, positive=REFERABLE, ordinal=True, recipe="fundus")
+# MedMNIST numbers its classes, and 0 is not always health.
+MEDMNIST_SETS = {
+    "retinamnist": RETINAMNIST,
+    "breastmnist": Layout("medmnist", positive=("0",)),
+    "octmnist": Layout("medmnist", positive=("0", "1", "2")),
+    "dermamnist": Layout("medmnist", positive=("0", "1", "4")),
+}
 
 LAYOUTS = {
     layout.name: layout
@@ -89,7 +95,6 @@ LAYOUTS = {
             image="image",
             one_hot=True,
             group="lesion_id",
-            group_table="isic*metadata.csv",
             positive=("MEL", "BCC", "AK", "AKIEC", "SCC"),
         ),
         Layout(

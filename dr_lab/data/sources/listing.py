@@ -1,8 +1,8 @@
-"""Recognises a data set's layout and lists its rows, with labels still as they were typed."""
+"""Recognises a data set's layout and its label tables, and lists its rows, with labels still as they were typed."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -10,90 +10,121 @@ import pandas as pd
 
 from dr_lab.base.errors import DrLabError, suggestion
 from dr_lab.config.data import Data
-from dr_lab.data.sources import columns, layouts
-from dr_lab.data.sources.image_files import bare_id, visible, walk_images
+from dr_lab.config.section import listed_or_empty
+from dr_lab.data.files import ImageFiles
+from dr_lab.data.sources import layouts
+from dr_lab.data.sources.columns import Columns, columns_of, could_be_header, flag_columns, rows_of
+from dr_lab.data.sources.folders import folder_rows
 from dr_lab.data.sources.layouts import LAYOUTS, Layout, Source
 from dr_lab.data.sources.medmnist import unpack_medmnist
-from dr_lab.data.sources.tables import TABLE_SUFFIXES, Table, normal, normal_column, read_list, read_table
+from dr_lab.data.sources.nearby import Nearby
+from dr_lab.data.sources.tables import Table, normal_column, read_list, read_table
 
-LEVELS_SEARCHED = 4
-ROLES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+Found = list[tuple[Source, Table]]
 
 
 @dataclass(frozen=True)
 class Listing:
-    """`rows` has image, label, patient, part and where (for messages); then a path, or a folder to search."""
+    """`rows` has image, label, part and where (for messages); then a path, or the folders to search."""
 
     layout: Layout
     rows: pd.DataFrame
+    nearby: Nearby
+    other_columns: pd.DataFrame  # of the label tables, for the same rows
+    tables: list[Path] = field(default_factory=list)
+    columns: Columns = field(default_factory=lambda: Columns([], []))
+    notes: list[str] = field(default_factory=list)  # what was assumed
 
 
-def list_rows(data: Data, root: Path) -> Listing:
+def list_rows(data: Data, root: Path, files: ImageFiles, taken: Collection[Path] = ()) -> Listing:
+    """`taken` holds the tables that the experiment names for other sets."""
     if not root.exists():
         raise DrLabError(f"{root} does not exist. Check data.root.")
     if data.layout and data.layout not in LAYOUTS:
         raise DrLabError(f"data.layout: unknown layout '{data.layout}'. {suggestion(data.layout, LAYOUTS)}")
-    wanted = [LAYOUTS[data.layout]] if data.layout else list(LAYOUTS.values())
     if root.is_file() and root.suffix != ".npz":
         raise DrLabError(f"{root} is a file. Set data.root to the data's folder, and data.labels to its table.")
+    nearby = Nearby(root, data)
+    free = [path for path in nearby.tables if path not in taken]
+    listing = _recognise(data, nearby, free, files)
+    unread = [path for path in free if path not in listing.tables and nearby.is_labelled(path)]
+    if unread:
+        names = ", ".join(path.relative_to(root).as_posix() for path in unread)
+        listing.notes.append(
+            f"Not read, though they seem to hold labels: {names}. data.labels names the tables to read."
+        )
+    return listing
 
-    nearby = [root] if root.is_file() else list(_near_top(root))
+
+def _recognise(data: Data, nearby: Nearby, free: list[Path], files: ImageFiles) -> Listing:
+    root, wanted = nearby.root, [LAYOUTS[data.layout]] if data.layout else list(LAYOUTS.values())
     if data.labels:
-        return _given_table(data, data.labels, root, wanted, nearby)
+        return _given_tables(data, listed_or_empty(data.labels), wanted, nearby)
     for layout in wanted:
-        if tables := _tables_of(layout, data, nearby):
-            return Listing(layout, pd.concat([_table_rows(layout, data, *found, root, nearby) for found in tables]))
-    archives = [path for path in nearby if path.suffix == ".npz" and root in (path, path.parent)]
+        if found := _tables_of(layout, data, nearby):
+            return _from_tables(layout, data, _with_other_parts(found, layout, data, nearby, free), nearby)
+    archives = [path for path in nearby.paths if path.suffix == ".npz" and root in (path, path.parent)]
     if (not data.layout or data.layout.endswith("mnist")) and (archive := _only(root, archives, "data.root")):
-        layout = layouts.RETINAMNIST if archive.name.startswith("retinamnist") else layouts.MEDMNIST
-        return Listing(wanted[0] if data.layout else layout, _folder_rows(unpack_medmnist(archive), data))
-    if layouts.TABLE in wanted:
-        own = [path for path in nearby if path.parent == root and path.suffix.lower() in TABLE_SUFFIXES]
-        if table := _only(root, [path for path in own if path.suffix.lower() != ".txt"], "data.labels"):
-            return _given_table(data, table, root, wanted, nearby)
-    if layouts.FOLDERS in wanted:
-        return Listing(layouts.FOLDERS, _folder_rows(data.images or root, data))
-    raise DrLabError(f"{root} holds no table of the {data.layout} layout. Name it with data.labels.")
+        layout = layouts.MEDMNIST_SETS.get(re.split(r"[\W_]", archive.name.lower())[0], layouts.MEDMNIST)
+        layout = wanted[0] if data.layout and data.layout != layout.name else layout
+        return _from_folders(layout, folder_rows(unpack_medmnist(archive), data, files), nearby)
+
+    labelled = [path for path in free if nearby.is_labelled(path)] if layouts.TABLE in wanted else []
+    if layouts.TABLE in wanted and (tables := _own_tables(nearby, free, labelled)):
+        return _given_tables(data, tables, wanted, nearby)
+    if layouts.FOLDERS not in wanted and not labelled:
+        raise DrLabError(f"{root} holds no table of the {data.layout} layout. Name it with data.labels.")
+    try:
+        return _from_folders(layouts.FOLDERS, folder_rows(data.images or root, data, files), nearby)
+    except DrLabError:
+        if not (table := _only(root, labelled, "data.labels")):  # one that lies in a subfolder
+            raise
+        return _given_tables(data, [table], wanted, nearby)
+
+
+def _own_tables(nearby: Nearby, free: list[Path], labelled: list[Path]) -> list[Path]:
+    """A table for each part, or else the one in the root."""
+    in_root = [path for path in free if path.parent == nearby.root]
+    candidates = [path for path in labelled if path in in_root or nearby.role_of(path)]
+    candidates = candidates or [path for path in in_root if path.suffix.lower() != ".txt"]
+    roles = list(map(nearby.role_of, candidates))
+    if all(roles) and len(set(roles)) == len(roles):
+        return candidates
+    whole = [path for path in candidates if path in in_root and path.suffix.lower() != ".txt"] or candidates
+    return listed_or_empty(_only(nearby.root, whole, "data.labels"))
 
 
 def _only(root: Path, paths: list[Path], key: str) -> Path | None:
     if len(paths) > 1:
         raise DrLabError(
-            f"{root} holds {', '.join(path.name for path in paths)}. Choose the one with the labels with {key}, "
-            "or set data.layout=folders for a folder per class."
+            f"{root} holds {', '.join(path.relative_to(root).as_posix() for path in paths)}. "
+            f"Choose the one with the labels with {key}, or set data.layout=folders for a folder per class."
         )
     return paths[0] if paths else None
 
 
-def _near_top(folder: Path, levels: int = LEVELS_SEARCHED) -> Iterator[Path]:
-    """Folders, tables and archives in the first few levels."""
-    for path in visible(folder):
-        if path.suffix.lower() in (*TABLE_SUFFIXES, ".npz"):
-            yield path
-        elif path.is_dir() or path.name.lower().endswith("_metadata"):
-            yield path
-            if levels > 1 and path.is_dir():
-                yield from _near_top(path, levels - 1)
-
-
-def _named(paths: list[Path], pattern: str | None, kind: Callable[[Path], bool]) -> list[Path]:
-    found = [path for path in paths if pattern and fnmatchcase(path.name.lower(), pattern) and kind(path)]
-    return [path for path in found if len(path.parts) == min(len(other.parts) for other in found)]
-
-
-def _tables_of(layout: Layout, data: Data, nearby: list[Path]) -> list[tuple[Source, Table]]:
+def _tables_of(layout: Layout, data: Data, nearby: Nearby) -> Found:
     found = []
     for source in layout.sources:
-        paths = _named(nearby, source.table, Path.is_file)
-        tables = [table for path in paths if (table := _read_as(layout, path, data))]
+        tables = [table for path in nearby.named(source.table, False) if (table := _read_as(layout, path, data))]
         if tables:
-            _only(tables[0].path.parent, [table.path for table in tables], "data.labels")
+            _only(nearby.root, [table.path for table in tables], "data.labels")
             found.append((source, tables[0]))
     return found
+
+
+def _with_other_parts(found: Found, layout: Layout, data: Data, nearby: Nearby, free: list[Path]) -> Found:
+    """A copy of a public set may have been split into a table for each part."""
+    parts = [source.part or nearby.role_of(table.path) for source, table in found]
+    others = [path for path in free if nearby.role_of(path) not in ("", *parts) and nearby.is_labelled(path, layout)]
+    roles = list(map(nearby.role_of, others))
+    tables = [table for path in others if (table := _read_as(layout, path, data))]
+    if layout.label:  # a test table may hold a placeholder for every label
+        tables = [table for table in tables if len(set(table.column(layout.label))) > 1]
+    if not (tables and all(parts)) or len(set(roles)) < len(roles):
+        return found
+    own = [(replace(source, part=part), table) for (source, table), part in zip(found, parts, strict=True)]
+    return own + [(Source(table.path.name, None, nearby.role_of(table.path)), table) for table in tables]
 
 
 def _read_as(layout: Layout, path: Path, data: Data) -> Table | None:
@@ -101,97 +132,61 @@ def _read_as(layout: Layout, path: Path, data: Data) -> Table | None:
     if layout.headerless:
         start = path.read_bytes()[:500].lower() if path.suffix.lower() == ".txt" else b""
         is_list = re.search(rb"\.\w+ (positive|negative|normal|pneumonia|covid-19) \w+\s", start)
-        return read_list(path, layout.headerless) if is_list else None
+        return read_list(path, layout.headerless, data.encoding) if is_list else None
     names = {normal_column(name) for name in (layout.image, layout.label) if name}
-    table = read_table(path, names.issubset, data.sheet)
-    fits = all(map(table.has, names)) and (not layout.one_hot or columns.is_one_hot(table, str(layout.image)))
+    try:
+        if not all(map(read_table(path, names.issubset, data.sheet, data.encoding, top_only=True).has, names)):
+            return None
+    except DrLabError:  # read under another layout's header; the table's own reading names any fault
+        if not any(fnmatchcase(path.name.lower(), source.table) for source in layout.sources):
+            return None
+    table = read_table(path, names.issubset, data.sheet, data.encoding)
+    fits = all(map(table.has, names)) and (not layout.one_hot or len(flag_columns(table, [str(layout.image)])) > 1)
     return table if fits else None
 
 
-def _given_table(data: Data, path: Path, root: Path, wanted: list[Layout], nearby: list[Path]) -> Listing:
-    for layout in wanted:
-        source = next((s for s in layout.sources if fnmatchcase(path.name.lower(), s.table)), None)
+def _given_tables(data: Data, paths: list[Path], wanted: list[Layout], nearby: Nearby) -> Listing:
+    def source_of(path: Path, layout: Layout) -> Source | None:
+        return next((source for source in layout.sources if fnmatchcase(path.name.lower(), source.table)), None)
+
+    def with_part(source: Source, path: Path) -> Source:
+        return replace(source, part=source.part or nearby.role_of(path) or path.stem) if len(paths) > 1 else source
+
+    for layout in (layout for layout in wanted if layout.sources and all(map(Path.is_file, paths))):
         # Columns as plain as `image` and `level` tell a layout only together with the file's name.
-        is_candidate = layout.sources and (source or data.layout or layout.image != "image")
-        if is_candidate and path.is_file() and (table := _read_as(layout, path, data)):
-            source = source or Source(path.name, layout.sources[0].images if len(layout.sources) == 1 else None)
-            return Listing(layout, _table_rows(layout, data, source, table, root, nearby))
-    table = read_table(path, lambda cells: columns.could_be_header(cells, data), data.sheet)
-    layout = columns.guess(table, data)
-    if data.layout:
-        layout = replace(wanted[0], image=layout.image, label=layout.label, group=None, group_table=None)
-    return Listing(layout, _table_rows(layout, data, Source(path.name), table, root, nearby))
+        if source_of(paths[0], layout) or data.layout or layout.image != "image":
+            tables = [table for path in paths if (table := _read_as(layout, path, data))]
+            if len(tables) == len(paths):
+                sources = [with_part(source_of(path, layout) or Source(path.name), path) for path in paths]
+                return _from_tables(layout, data, list(zip(sources, tables, strict=True)), nearby)
+    layout = replace(wanted[0], image=None, label=None, one_hot=False, group=None) if data.layout else layouts.TABLE
+    tables = [read_table(path, lambda cells: could_be_header(cells, data), data.sheet, data.encoding) for path in paths]
+    return _from_tables(layout, data, [(with_part(Source(x.path.name), x.path), x) for x in tables], nearby)
 
 
-def _table_rows(
-    layout: Layout, data: Data, source: Source, table: Table, root: Path, nearby: list[Path]
-) -> pd.DataFrame:
-    image = data.image or str(layout.image)
-    label = data.label or layout.label
-    rows = pd.DataFrame(
-        {
-            "image": table.column(image),
-            "label": table.column(label) if label else columns.one_hot_labels(table, image),
-            "where": [f"{table.path.name}, row {number}" for number in table.rows],
-        },
-        dtype=str,
-    )
-    rows["part"] = table.column(data.split) if data.split else source.part or ""
-    rows["folder"] = str(data.images or next(iter(_named(nearby, source.images, Path.is_dir)), root))
-    if layout.group_table and not (data.group or data.group_pattern):
-        groups: dict[str, str] = {}
-        for path in _named(nearby, layout.group_table, Path.is_file):
-            other = read_table(path, {normal_column(image)}.issubset)
-            if other.has(str(layout.group)):
-                groups |= dict(zip(other.column(image), other.column(str(layout.group)), strict=True))
-        if groups:
-            rows["patient"] = [groups.get(name) or None for name in rows.image]
-    elif group := _group_column(layout, data, table, (image, label)):
-        rows["patient"] = table.column(group)
-    return _with_pattern(rows, data.group_pattern or layout.group_pattern)
+def _from_folders(layout: Layout, rows: pd.DataFrame, nearby: Nearby) -> Listing:
+    return Listing(layout, rows, nearby, pd.DataFrame(index=rows.index))
 
 
-def _group_column(layout: Layout, data: Data, table: Table, taken: tuple[str | None, ...]) -> str | None:
-    if data.group or data.group_pattern or layout.group_pattern:
-        return data.group
-    # A patient column that nobody pointed out would otherwise put one patient on both sides of a split.
-    return layout.group or columns.usual(table, "group", (*taken, data.split))
-
-
-def _folder_rows(root: Path, data: Data) -> pd.DataFrame:
-    for key in ("image", "label", "group", "split"):
-        if getattr(data, key):
-            raise DrLabError(f"data.{key} names a column, but {root} has no label table. Set data.labels.")
-    files = [file.split("/") for file in walk_images(root)]
-    tops = {normal(file[0]) for file in files if len(file) > 1}
-    has_parts = bool(tops & ROLES.keys())
-    if has_parts and (others := tops - ROLES.keys()):
-        raise DrLabError(
-            f"{root} has {', '.join(sorted(others))} beside train, val or test folders. "
-            "Set data.images to the folder that holds only classes, or only parts."
+def _from_tables(layout: Layout, data: Data, found: Found, nearby: Nearby) -> Listing:
+    parts, others, notes = [], [], []
+    for source, table in found:
+        columns = columns_of(table, data, layout)
+        rows = rows_of(table, columns, data.findings[0] if data.findings else None)
+        named = nearby.named(source.images, is_folder=True)
+        only = [data.images] if data.images else named[:1]
+        folders = tuple(map(str, only or nearby.image_folders(table.path)))
+        where = table.path.relative_to(nearby.root).parent if table.path.is_relative_to(nearby.root) else Path()
+        rows["where"] = f"{where.as_posix()}/".removeprefix("./") + rows["where"]
+        parts.append(rows.assign(part=source.part or "", folders=[folders] * len(rows), left_out=""))
+        others.append(table.frame(without=[*columns.images, *columns.labels]).iloc[rows.row])
+        notes += table.notes
+    if len(found) > 1:
+        notes.append(f"Tables: {', '.join(f'{table.path.name} ({source.part})' for source, table in found)}.")
+    if len(columns.images) > 1 or (len(columns.labels) > 1 and not columns.one_hot):
+        notes.append(
+            f"Images are read from {' and '.join(columns.images)}, labels from {' and '.join(columns.labels)}."
         )
-    if not files:
-        raise DrLabError(f"{root} holds no images. Check data.root.")
-    depth = int(has_parts)
-    rows = pd.DataFrame({"image": ["/".join(file) for file in files]}, dtype=str)
-    # Segmentation masks often lie beside the pictures of a class. Like loose files, they have no label.
-    rows["label"] = [
-        file[depth] if len(file) > depth + 1 and "masks" not in map(normal, file[:-1]) else "" for file in files
-    ]
-    if len(set(rows.label) - {""}) < 2:
-        raise DrLabError(
-            f"{root} has neither a known layout nor a folder for each of two or more classes. "
-            "Name the label table with data.labels; `dr-lab list` shows the known layouts."
-        )
-    rows["part"] = [file[0] if has_parts and len(file) > 1 else "" for file in files]
-    rows["where"] = root.name
-    rows["path"] = f"{root}/" + rows.image
-    return _with_pattern(rows, data.group_pattern)
-
-
-def _with_pattern(rows: pd.DataFrame, pattern: str | None) -> pd.DataFrame:
-    if pattern and "patient" not in rows:
-        search = re.compile(pattern, re.IGNORECASE).search
-        matches = [search(bare_id(image).rpartition("/")[2]) or search(image) for image in rows.image]
-        rows["patient"] = [match.group(1) or "" if match else "" for match in matches]
-    return rows
+    every_row, other_columns = (pd.concat(frames, ignore_index=True) for frames in (parts, others))
+    paths = [table.path for _, table in found]
+    return Listing(layout, every_row, nearby, other_columns.fillna(""), paths, columns, notes)

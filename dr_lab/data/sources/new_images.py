@@ -5,13 +5,15 @@ from pathlib import Path
 import pandas as pd
 
 from dr_lab.base.errors import DrLabError
-from dr_lab.data.sources.columns import USUAL_NAMES
+from dr_lab.config.data import Data
+from dr_lab.config.section import listed_or_empty
+from dr_lab.data.sources.columns import IMAGE_NAMES
 from dr_lab.data.sources.image_files import ImageIndex, walk_images
 from dr_lab.data.sources.manifest import MAX_IMAGES
 from dr_lab.data.sources.tables import TABLE_SUFFIXES, normal_column, read_table
 
 
-def list_new_images(inputs: list[Path], column: str | None) -> tuple[pd.DataFrame, str]:
+def list_new_images(inputs: list[Path], data: Data) -> tuple[pd.DataFrame, str]:
     """Rows of image, path and error; and the name of the id column."""
     tables = [path for path in inputs if path.suffix.lower() in TABLE_SUFFIXES]
     others = [path for path in inputs if path not in tables]
@@ -20,10 +22,9 @@ def list_new_images(inputs: list[Path], column: str | None) -> tuple[pd.DataFram
     if tables:
         if len(tables) > 1 or len(others) > 1 or not all(path.is_dir() for path in others):
             raise DrLabError("Give one table of ids, and at most one folder to find them in.")
-        name, ids = _ids(tables[0], column)
+        name, ids = _ids(tables[0], data)
         index = ImageIndex((others[0] if others else tables[0].parent).absolute())
-        for image in ids:
-            found = index.find(image)
+        for image, found in zip(ids, index.find_all(ids), strict=True):
             if len(found) == 1:
                 rows.append((image, found[0], ""))
             else:
@@ -44,9 +45,11 @@ def list_new_images(inputs: list[Path], column: str | None) -> tuple[pd.DataFram
     return pd.DataFrame(rows, columns=["image", "path", "error"]), name
 
 
-def _ids(path: Path, column: str | None) -> tuple[str, list[str]]:
-    names = [normal_column(name) for name in (column, *USUAL_NAMES["image"], "id") if name]
+def _ids(path: Path, data: Data) -> tuple[str, list[str]]:
+    names = [normal_column(name) for name in (*listed_or_empty(data.image), *IMAGE_NAMES)]
     table = read_table(path, lambda cells: not cells.isdisjoint(names))
+    if table.has("column 1"):
+        return "image", table.column("column 1")
     for name in names:
         for title in (title for title in table.header if normal_column(title) == name):
             return title, table.column(title)

@@ -1,10 +1,38 @@
-"""Patient ids, as people and spreadsheets write them."""
+"""Finds out whose each image is, from whatever evidence a data set holds."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from decimal import Decimal
 
-from dr_lab.data.sources.tables import normal
+import pandas as pd
 
+from dr_lab.base.errors import DrLabError
+from dr_lab.config.data import Data
+from dr_lab.data.sources.copy_names import published_name
+from dr_lab.data.sources.image_files import bare_id
+from dr_lab.data.sources.joins import joined_column, named_column, paired_rows
+from dr_lab.data.sources.listing import Listing
+from dr_lab.data.sources.tables import normal, normal_column
+from dr_lab.data.sources.words import words_of
+
+NO_GROUP = "none"  # as data.group: every image stands alone
+DICOM = "PatientID in the DICOM headers"
+FEWEST_PATIENTS = 4
+# A patient may have several lesions, so the first names that a table has are the ones that count.
+_COLUMNS = (
+    ("patient", "patient id", "patientid", "subject", "subject id", "subjectid"),
+    ("lesion id", "group"),
+    ("mrn", "patient number", "patient no", "patient name", "participant", "participant id", "case id", "person id"),
+)
+_NOT_PEOPLE = re.compile(
+    r"class|label|categ|grade|diag|target|find|site|cent|hosp|clinic|camera|device|scan|rad|read|rater|annot|doc"
+    r"|fold|split|batch|set|view|sex|source|type|follow|visit|slice|frame"
+)
+_IN_PATH = r"(?:^|[/_ -])((?:patient|subject|participant|person|sub)[ _-]?\d+)"
+_SIDES = r"left|right|od|os|l|r"
+_IN_NAME = rf"^(.+?)[ _-](?:{_SIDES})(?:[ _-]?eye)?(?:[ _-]?\d{{1,2}})?$|^(\d+)(?:{_SIDES})$|^(?:left|right)[ _-](.+)$"
+_PLACEHOLDER = re.compile(r"anon[a-z]*|de-?identified|removed|patient ?(id)?|x+|00+")
 _NO_ID = frozenset(
     ("", "-", "--", ".", "?", "-1", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "unknown", "missing")
 )
@@ -24,3 +52,92 @@ def patient_key(text: str) -> str:
 def is_rounded(text: str) -> bool:
     """A spreadsheet saves an id of twelve digits or more as `1.23457E+11`, which many patients then share."""
     return _ROUNDED.fullmatch(normal(text)) is not None
+
+
+@dataclass(frozen=True)
+class Patients:
+    ids: pd.Series  # NaN where the evidence says nothing
+    source: str
+    is_column: bool = False  # one that should name every image's patient
+
+
+def find_patients(listing: Listing, data: Data, like: str | None = None) -> Patients | None:
+    """`like` is the source of the main set's patients, which a small set beside it could not be seen to have."""
+    layout, rows = listing.layout, listing.rows
+    if data.group == NO_GROUP:
+        return None
+    if data.group:
+        ids = named_column(listing, data.group)
+        return None if ids is rows.image else Patients(ids, f"the column '{data.group}'", is_column=True)
+    if pattern := data.group_pattern or layout.group_pattern:
+        search = re.compile(pattern, re.IGNORECASE).search
+        matches = [search(bare_id(image).rpartition("/")[2]) or search(image) for image in rows.image]
+        return Patients(pd.Series([(m and m[1]) or "" for m in matches], rows.index), "the file names", is_column=True)
+
+    header = [name for name in listing.other_columns if normal_column(name) != normal_column(data.split or "")]
+    if column := _patient_column(header, listing):
+        return Patients(listing.other_columns[column], f"the column '{column}'", is_column=True)
+    if joined := joined_column(listing, lambda other: _patient_column(other, listing)) or paired_rows(listing):
+        return Patients(joined[1], joined[0])
+    for found, is_plausible in _hints(listing, header):
+        if is_plausible or (found.source == like and found.ids.notna().any()):
+            return found
+    return None
+
+
+def _patient_column(header: list[str], listing: Listing) -> str | None:
+    images = list(map(normal_column, listing.columns.images))
+    for names in _COLUMNS:
+        found = [name for name in header if normal_column(name) in names and normal_column(name) not in images]
+        if len(found) > 1:
+            where = listing.tables[0] if listing.tables else listing.nearby.root
+            raise DrLabError(f"In {where}, the patient could be in {' or '.join(found)}. Choose with data.group.")
+        if found:
+            return found[0]
+    return None
+
+
+def _hints(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool]]:
+    """Weaker evidence, the surest first, each with whether it looks like people."""
+    rows = listing.rows
+    distinct = ~rows.duplicated(["part", "image"])
+    repeating = []
+    for name in (name for name in header if words_of(name)[-1:] in (["id"], ["pid"], ["uid"], ["case"], ["person"])):
+        ids = listing.other_columns[name].where(listing.other_columns[name].map(patient_key) != "")
+        sizes = ids[distinct].value_counts()
+        is_plausible = (
+            _are_people(ids[distinct]) and 1 < sizes.mean() <= 50 and len(sizes) > min(rows.label.nunique(), 9)
+        )
+        if not _NOT_PEOPLE.search(normal(name)):
+            repeating.append((len(sizes), Patients(ids, f"the column '{name}'"), is_plausible))
+    # The coarsest: a patient has visits, and a visit has images.
+    yield from (hint[1:] for hint in sorted(repeating, key=lambda hint: hint[0]))
+
+    if len(listing.columns.images) > 1:
+        yield Patients(rows.groupby("where").image.transform("first"), "the rows of the table, with both eyes"), True
+    paths = rows.image.map(bare_id)
+    ids = _extracted(paths, _IN_PATH).str.replace(r"[ _-]", "", regex=True)
+    yield Patients(ids, "the paths"), _are_people(ids)
+    names = paths.str.rpartition("/")[2].map(published_name)
+    ids = _extracted(names, _IN_NAME)
+    sides = names.str.replace(r"[\d _-]", "", regex=True).groupby(ids).nunique()
+    yield Patients(ids, "left and right in the file names"), _are_people(ids) and (sides > 1).any()
+
+
+def _extracted(texts: pd.Series, pattern: str) -> pd.Series:
+    search = re.compile(pattern).search
+    return pd.Series([found and found[found.lastindex or 0] for found in map(search, texts)], texts.index, dtype=str)
+
+
+def _are_people(ids: pd.Series) -> bool:
+    """One id on most images, or a few ids on all, is a constant or a class."""
+    sizes = ids.value_counts()
+    return len(sizes) >= FEWEST_PATIENTS and sizes.iloc[0] <= sizes.sum() / 2
+
+
+def patients_in_headers(ids: pd.Series, like: str | None) -> Patients | None:
+    """Anonymisers leave a placeholder, which may be on all of the files or on some."""
+    keys = ids.map(patient_key)
+    is_constant = keys.map(keys.value_counts()) > max(len(keys) / 2, 1) if like != DICOM else False
+    ids = ids.mask((keys == "") | is_constant | ids.map(lambda text: bool(_PLACEHOLDER.fullmatch(normal(text)))))
+    return Patients(ids, DICOM) if _are_people(ids) or (like == DICOM and ids.notna().any()) else None

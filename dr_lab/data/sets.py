@@ -1,0 +1,118 @@
+"""Reads each set of an experiment: its labels, files and patients, in the main set's terms."""
+
+import contextlib
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from dr_lab.base.classes import Classes
+from dr_lab.base.errors import DrLabError, Faults
+from dr_lab.config.data import Data, External
+from dr_lab.config.experiment import MAIN, MONITOR, PRETRAIN, Experiment
+from dr_lab.config.section import listed_or_empty
+from dr_lab.data.files import ImageFiles
+from dr_lab.data.overlap import shares_patients
+from dr_lab.data.sources.labels import label_key, pick
+from dr_lab.data.sources.manifest import Manifest, read_labels, unlabelled
+from dr_lab.data.sources.matching import find_files
+from dr_lab.data.sources.patients import patients_in_headers
+
+StandsFor = dict[str, tuple[str, ...]]  # for a set with two labels, the classes that its positive one covers
+
+
+def read_sets(experiment: Experiment, faults: Faults, files: ImageFiles) -> tuple[dict[str, Manifest], StandsFor]:
+    blocks = experiment.data_blocks
+    manifests: dict[str, Manifest] = {}
+    stands_for: StandsFor = {}
+    for name, data in blocks.items():
+        taken = [path for other in blocks.values() if other is not data for path in listed_or_empty(other.labels)]
+        like = main.patients.source if (main := manifests.get(MAIN)) and main.patients else None
+        read = partial(read_labels, files=files, taken=taken, patients_like=like)
+        if isinstance(data, External):
+            read, data = partial(read, fewest_classes=1), data.model_copy(update={"ordinal": False})
+        manifest = manifests[name] = _read_grouped(name, data, experiment.data, faults, read)
+        find_files(manifest, data, faults, files)
+        _use_dicom_headers(manifest, data, files, like)
+        if isinstance(data, External):
+            if covered := _in_classes_of_model(name, manifest, data, manifests[MAIN].classes):
+                stands_for[name] = covered
+        elif len(manifest.classes) == 2 and not manifest.classes.positive:
+            if name == MAIN:
+                _ask_for_positive(manifest, faults)
+            elif name == PRETRAIN:  # nothing is decided or reported there
+                manifest.classes = replace(manifest.classes, positive=manifest.classes.names[1:])
+    if experiment.monitor:
+        manifests[MONITOR] = unlabelled(experiment.monitor, manifests[MAIN].classes)
+    return manifests, stands_for
+
+
+def _read_grouped(name: str, data: Data, main: Data, faults: Faults, read: partial[Manifest]) -> Manifest:
+    """Another set's patients are found as the main set's are, wherever that is possible."""
+    if data.group or data.group_pattern or not (main.group or main.group_pattern):
+        return read(data, faults)
+    grouped = data.model_copy(update={"group": main.group, "group_pattern": main.group_pattern})
+    if shares_patients(data, main):
+        try:
+            return read(grouped, faults)
+        except DrLabError as error:
+            raise DrLabError(
+                f"{error}\nThe set '{name}' lies with the training data, so it takes data.group. If its patients are "
+                "in another column, give it a `group` of its own; if they are other people, `same_patients: false`."
+            ) from None
+    with contextlib.suppress(DrLabError):  # its table may have that column too, or its names that pattern
+        manifest = read(grouped, trial := Faults())
+        trial.raise_if_any()
+        if manifest.patients:
+            return manifest
+    return read(data, faults)
+
+
+def _use_dicom_headers(manifest: Manifest, data: Data, files: ImageFiles, like: str | None) -> None:
+    """Unless other evidence has joined more images: a header may name the study, and a column the patient."""
+    if data.group or data.group_pattern:
+        return
+    ids = [text.decode(errors="ignore") for text in files.describe(manifest.rows.path.tolist())["patient"]]
+    found = patients_in_headers(pd.Series(ids, manifest.rows.index, dtype=str), like) if any(ids) else None
+    if found and (
+        not manifest.patients or found.ids.fillna(manifest.rows.image).nunique() < manifest.rows.patient.nunique()
+    ):
+        manifest.set_patients(found)
+
+
+def _ask_for_positive(manifest: Manifest, faults: Faults) -> None:
+    classes = manifest.classes
+    for name, count in zip(classes.names, classes.count(manifest.rows.target.to_numpy()), strict=True):
+        faults.add(
+            "Which class is the disease? Sensitivity and PPV are about it, and the names do not say. Choose one",
+            f"data.positive={name} ({count:,} images)",
+        )
+
+
+def _in_classes_of_model(name: str, own: Manifest, data: External, model: Classes) -> tuple[str, ...]:
+    """Gives the set the model's classes; or leaves it two of its own, and says which its positive one covers."""
+    names = own.classes.names
+    known = {label_key(name): number for number, name in enumerate(model.names)}
+    fits = all(label_key(name) in known for name in names)
+    if len(names) == 2 and (data.stands_for or (data.positive and not (fits and len(model) == 2))):
+        if not data.positive:
+            raise DrLabError(f"external.{name}: say which of {', '.join(names)} means disease, with `positive`.")
+        disease = model.names[1:] if model.ordinal and len(model) > 2 else model.positive
+        if not (data.stands_for or disease):
+            raise DrLabError(f"external.{name}: list the classes that {data.positive[0]} covers in `stands_for`.")
+        covered = pick(data.stands_for or disease, model.names, f"external.{name}.stands_for")
+        if len(covered) == len(model):
+            raise DrLabError(f"external.{name}.stands_for lists every class. Leave out those that are healthy.")
+        return covered
+    # Labels 0 and 1 could be two grades, or disease-or-none.
+    if not fits or (len(names) == 2 < len(model) and model.ordinal):
+        raise DrLabError(
+            f"external.{name} has the labels {', '.join(names)}, and the model has {', '.join(model.names)}. "
+            f"If they mean disease or none, name the diseased one in external.{name}.positive. Otherwise rename "
+            f"them with external.{name}.map, or list all the model's classes in external.{name}.classes."
+        )
+    if data.positive and set(pick(data.positive, model.names, f"external.{name}.positive")) != set(model.positive):
+        raise DrLabError(f"external.{name} has the model's classes, so it shares data.positive. Remove its own.")
+    own.rows = own.rows.assign(target=[known[label_key(names[target])] for target in own.rows.target])
+    own.classes = model
+    return ()

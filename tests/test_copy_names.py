@@ -1,0 +1,50 @@
+"""Sets that were augmented before they were published, as their file names show."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dr_lab
+from dr_lab.data.sources.copy_names import sources_by_name
+from tests.helpers import experiment, picture, save
+
+
+def families(names, scopes=None):
+    images = pd.Series(names)
+    sources, _ = sources_by_name(images, pd.Series(scopes or ["ill"] * len(names)))
+    return sorted(sorted(own) for _, own in images.groupby(sources) if len(own) > 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["img7_jpg.rf.3d37ef.jpg", "img7_jpg.rf.25e664.jpg"],
+        ["img7.png", "aug_img7.png", "aug_3_img7.png", "aug_img7_4.png", "augmented-img7.jpg"],
+        ["aug_0_img7.png", "aug_1_img7.png"],
+        ["img7.png", "img7_aug2.png", "img7_flipped.png", "img7_rot90_hflip.png", "img7 - Copy (2).png"],
+        ["img7.png", "ill_original_img7.png_0b9f1c2e-aaaa-bbbb-cccc-0123456789ab.png"],
+    ],
+)
+def test_copies_share_a_source_and_its_neighbours_do_not(names):
+    neighbours = ["img70.png", "img7_1.png", "img8_jpg.rf.99.jpg", "aug_img9.png", "carrot7.png", "august_img7.png"]
+    assert families(names + neighbours) == [sorted(names)]
+
+
+def test_equal_names_are_no_copies_in_other_classes_or_without_a_mark():
+    assert not families(["ill/1_jpg.rf.aa.jpg", "well/1_jpg.rf.bb.jpg"], ["ill", "well"])
+    assert not families(["train/1.png", "test/1.png"])
+    assert not families(["0.png", *(f"aug_0_{number + 1000}.png" for number in range(200))])
+
+
+def test_the_report_opens_with_the_classes_that_look_augmented(tmp_path):
+    rng = np.random.default_rng(0)
+    names = [f"healthy/h{n}.png" for n in range(24)] + [
+        f"ill/{x}i{n}.png" for n in range(8) for x in ("", "aug_1_", "aug_2_")
+    ]
+    for name in names:  # no two look alike
+        save(tmp_path / "data" / name, picture(rng, name.startswith("ill")))
+    results = dr_lab.run(experiment(tmp_path / "data", tmp_path / "run"), "data.ordinal=false", "strategies=none")
+    ill = results.predictions.query("label == 'ill'")
+    assert ill.groupby(ill.image.str[-6:]).fold.nunique().tolist() == [1] * 8
+    page = (results.path / "report.html").read_text()
+    assert page.index("looks augmented") < page.index('class="answer"') and "(ill: 16 of 24 images)" in page
