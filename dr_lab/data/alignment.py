@@ -10,10 +10,12 @@ import numpy as np
 
 from dr_lab.data.fingerprints import THUMBNAIL_SIDE, fine_pattern, shrunk
 
-# Least correlations of the patterns, at half the thumbnail's size and at its full size. A fitted warp makes any two
-# knees alike at half the size, so it must convince at the full one. docs/copies.md has the errors on each side.
-FRAME_COARSE, FRAME_FINE = 0.85, 0.55
-FITTED_COARSE, FITTED_FINE = 0.5, 0.75
+# Least correlations; docs/copies.md has the errors on each side of them.
+SAME_PICTURE = 0.75  # of the fine patterns
+SAME_FRAME = 0.85  # of the patterns at half the size, which is telling only if no warp was fitted
+SAME_SHADING = 0.95  # of the grey levels
+COMPRESSED = 0.55  # of the fine patterns, if frame and shading are the same: JPEG erases much of a faint pattern
+WORTH_A_LOOK = 0.5  # at half the size; it spares most pairs the slower steps
 SHARP = 0.8  # the pattern's squared gradient over its square; it is lower in an enlarged image
 LEAST_INLIERS = 6
 LEAST_OVERLAP = 0.15
@@ -27,6 +29,7 @@ _FLIPS = [(x, y) for x in (1, -1) for y in (1, -1)]
 
 class _Agreement(NamedTuple):
     correlation: float  # of the fine patterns, where both pictures are usable
+    shading: float  # the correlation of the grey levels there
     overlap: float  # the share of the first picture that this is
     detail: float  # 1 for a sharp image that fills a thumbnail; less in proportion to the pixels that it really has
 
@@ -40,13 +43,15 @@ def frame_warp(one: np.ndarray, other: np.ndarray) -> np.ndarray | None:
     own, middle = one["middle"].astype(np.float32), other["middle"].astype(np.float32)
     views = np.array([view[::y, ::x] for view in (middle, middle.T) for x, y in _FLIPS])
     likeness = views.reshape(8, -1) @ own.ravel()
-    if likeness.max() <= 0.5 * np.linalg.norm(own) * np.linalg.norm(middle):  # spares most pairs the rest
+    if likeness.max() <= WORTH_A_LOOK * np.linalg.norm(own) * np.linalg.norm(middle):
         return None
     transposed, flip = divmod(likeness.argmax(), 4)
     warp = (np.eye(2, 3) * (*_FLIPS[flip], 0))[:: -1 if transposed else 1]
-    if _agreement(*_thumbnails(one, other, THUMBNAIL_SIDE // 2), warp).correlation < FRAME_COARSE:
+    if _agreement(*_thumbnails(one, other, THUMBNAIL_SIDE // 2), warp).correlation < SAME_FRAME:
         return None
-    return warp if _agreement(*_thumbnails(one, other, THUMBNAIL_SIDE), warp).reaches(FRAME_FINE) else None
+    fine = _agreement(*_thumbnails(one, other, THUMBNAIL_SIDE), warp)
+    # Two eyes behind one dirty lens share part of their pattern too, but not their shading.
+    return warp if fine.reaches(COMPRESSED if fine.shading >= SAME_SHADING else SAME_PICTURE) else None
 
 
 def fitted_warp(one: np.ndarray, other: np.ndarray) -> np.ndarray | None:
@@ -60,11 +65,11 @@ def fitted_warp(one: np.ndarray, other: np.ndarray) -> np.ndarray | None:
     if (zoom := (most * least) ** 0.5) < 1:  # the wider view has less detail, so it sets the scale
         one, other, warp, zoom = other, one, cv2.invertAffineTransform(warp), 1 / zoom
     coarse = _thumbnails(one, other, THUMBNAIL_SIDE // 2)
-    if _agreement(*coarse, warp).correlation < FITTED_COARSE:
+    if _agreement(*coarse, warp).correlation < WORTH_A_LOOK:
         return None
     warp = _refined(*coarse, warp, zoom)
     fine = _agreement(*_thumbnails(one, other, THUMBNAIL_SIDE), warp)
-    return warp if fine.overlap >= LEAST_OVERLAP and fine.reaches(FITTED_FINE) else None
+    return warp if fine.overlap >= LEAST_OVERLAP and fine.reaches(SAME_PICTURE) else None
 
 
 def moves(warp: np.ndarray) -> bool:
@@ -112,11 +117,21 @@ def _agreement(first: np.ndarray, second: np.ndarray, warp: np.ndarray) -> _Agre
     laid = cv2.warpAffine(second, matrix, first.shape, flags=back | cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
     covered = cv2.warpAffine(_usable(second), matrix, first.shape, flags=back | cv2.INTER_NEAREST)
     shared = (_usable(first) & covered).view(bool)
+    if not shared.any():
+        return _Agreement(0, 0, 0, 0)
     pattern = fine_pattern(first)
-    own, other = pattern[shared], fine_pattern(laid)[shared]
-    correlation = own @ other / (np.linalg.norm(own) * np.linalg.norm(other) + 1e-6)
+    own = pattern[shared]
     sharpness = -own @ cv2.Laplacian(pattern, -1)[shared] / (own @ own + 1e-6)
-    return _Agreement(correlation, shared.mean(), min(sharpness / SHARP, 1) * first.size / THUMBNAIL_SIDE**2)
+    return _Agreement(
+        correlation=_cosine(own, fine_pattern(laid)[shared]),
+        shading=_cosine(*(grey - grey.mean() for grey in (first[shared], laid[shared]))),
+        overlap=shared.mean(),
+        detail=min(sharpness / SHARP, 1) * first.size / THUMBNAIL_SIDE**2,
+    )
+
+
+def _cosine(one: np.ndarray, other: np.ndarray) -> float:
+    return float(one @ other / (np.linalg.norm(one) * np.linalg.norm(other) + 1e-6))
 
 
 def _usable(grey: np.ndarray) -> np.ndarray:
