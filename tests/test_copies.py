@@ -140,3 +140,9 @@ def test_the_trees_find_near_vectors_of_other_groups():
     assert np.mean(nearest(vectors, rows, 8, rng) == (rows + 3000) % 6000) > 0.99
     assert (nearest(vectors, rows % 3000, 1, rng) % 3000 != rows % 3000).all()
     assert (nearest(np.ones((2000, 64), np.int8), np.zeros(2000), 1, rng) == -1).all()
+
+
+def test_two_eyes_behind_one_smear_stay_apart():
+    rng = np.random.default_rng(0)
+    smear, ramp = texture(rng, (128, 128), 2.5), np.linspace(-30, 30, 128)
+    assert groups([rgb(0.5 * smear + 0.12 * texture(rng, (128, 128), 0.7) + side * ramp) for side in (1, -1)]) == 2
