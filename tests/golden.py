@@ -29,6 +29,7 @@ from dr_lab.config.data import Preprocess, Synthetic
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.config.loading import load_experiment
 from dr_lab.config.training import Backbone, Inference
+from dr_lab.data import alignment
 from dr_lab.data.augmentation import AugmentedImages, Augmenter
 from dr_lab.data.cache import FACTS, ImageCache, Images
 from dr_lab.data.decoding import shared_range
@@ -87,7 +88,7 @@ def preprocessing(folder):
     file.set_pixel_data(eye[..., 0].astype(np.uint16) * 9, "MONOCHROME1", 12)
     file.update({"WindowCenter": 900, "WindowWidth": 1500})
     file.save_as(dicom := io.BytesIO(), enforce_file_format=True)
-    files = {"a.jpg": eye, "b.png": eye, "c.png": eye.astype(np.uint16) * 11, "c.tif": eye.astype(np.float32)}
+    files = {"a.jpg": eye, "b.png": eye, "c.png": eye.astype(np.uint16) * 11, "c.tif": eye.astype(np.int16)}
     for name, pixels in files.items():
         cv2.imwrite(str(folder / name), pixels)
     (folder / "d.dcm").write_bytes(dicom.getvalue())
@@ -102,6 +103,25 @@ def preprocessing(folder):
             condensed([store.facts(keys, x) / 255 for x in ("outline", "border")], 2),
         ]
     return np.concatenate([*outputs, np.divide(shared_range(store.files.describe(paths[2:4])["range"]), 100)])
+
+
+def copies(folder):
+    rng, paths = np.random.RandomState(0), []
+    for number in range(6):
+        texture = cv2.resize(rng.randint(40, 220, (30, 30, 3), np.uint8), (120, 120), interpolation=cv2.INTER_CUBIC)
+        turn = cv2.getRotationMatrix2D((60, 60), 10 * number, 1.1)
+        for name, pixels in {
+            "a": texture,
+            "b": cv2.warpAffine(texture[:, :: number % 2 * 2 - 1], turn, (120, 120)),
+        }.items():
+            paths.append(str(folder / f"{number}{name}.png"))
+            cv2.imwrite(paths[-1], pixels)
+    store = ImageCache(Recipe.of(Preprocess()), (32, 32), finds_copies=True)
+    picture, transformed = store.copies(store.ingest(paths)[0])
+    limits = [
+        value for name, value in sorted(vars(alignment).items()) if name.isupper() and isinstance(value, int | float)
+    ]
+    return [*pd.factorize(picture)[0], *transformed, *limits]
 
 
 def shortcuts(folder):
@@ -234,6 +254,7 @@ def strategy(name, folder):
 CASES = {
     "synthetic": (synthetic, versions_of("synthetic")),
     "images": (preprocessing, versions_of("images")),
+    "copies": (copies, versions_of("images", "copies")),
     "shortcuts": (shortcuts, versions_of("shortcuts", "metrics")),
     "augmentation": (augmentation, versions_of("augmentation")),
     "backbones": (backbones, versions_of("backbones")),

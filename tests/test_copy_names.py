@@ -1,12 +1,14 @@
-"""Sets that were augmented before they were published, as their file names show."""
+"""Sets that were augmented before they were published, as their file names and pixels show."""
 
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
 
 import dr_lab
+from benchmarks.copies import augmented
 from dr_lab.data.sources.copy_names import sources_by_name
-from tests.helpers import experiment, picture, save
+from tests.helpers import experiment, picture, plan_of, save
 
 
 def families(names, scopes=None):
@@ -48,3 +50,17 @@ def test_the_report_opens_with_the_classes_that_look_augmented(tmp_path):
     assert ill.groupby(ill.image.str[-6:]).fold.nunique().tolist() == [1] * 8
     page = (results.path / "report.html").read_text()
     assert page.index("looks augmented") < page.index('class="answer"') and "(ill: 16 of 24 images)" in page
+
+
+def test_pixels_alone_show_an_augmented_class(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(20):
+        source = cv2.resize(rng.integers(40, 200, (32, 32, 3), np.uint8), (128, 128), interpolation=cv2.INTER_CUBIC)
+        for copy in range(3 if number < 6 else 1):
+            save(
+                tmp_path / f"data/{int(number < 6)}/{copy}x{number:02d}.jpg", augmented(source, rng) if copy else source
+            )
+    study = plan_of(experiment(tmp_path / "data", tmp_path / "run")).first
+    rows = study.dataset.rows
+    assert rows.group.nunique() == rows.groupby(["group", rows.image.str[-6:]]).ngroups == 20
+    assert "(1: 12 of 18 images)" in study.describe()

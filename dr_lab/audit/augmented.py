@@ -5,19 +5,33 @@ from dr_lab.data.dataset import Dataset
 
 LEAST_SHARE = 0.05  # of a class; a few copies are found in most real sets
 FEWEST_COPIES = 3
+# Two photographs of one lesion or chest can look like a turned copy. They make up to a third of a class in HAM10000.
+LEAST_SHARE_WITHIN_PATIENTS = 0.4
 
 
 def augmented_classes(dataset: Dataset) -> dict[str, dict[str, int]]:
-    """For each class that looks augmented, its images and how many of them are an augmenter's copies."""
+    """For each class that looks augmented, its images and how many of them are changed copies."""
     rows = dataset.rows[dataset.rows.set == MAIN]
-    pictures = rows.groupby(["label", "picture"]).is_augmented.agg(["size", "sum"])
+    pictures = rows.groupby(["label", "picture"]).agg(
+        images=("image", "size"),
+        patients=("patient", "nunique"),
+        named=("is_named_copy", "sum"),
+        transformed=("is_transformed", "any"),
+    )
     # One image of each picture is its source, unless it stands alone under a copy's name.
-    copies = pictures["sum"].clip(upper=(pictures["size"] - 1).clip(lower=1)).groupby("label").sum()
-    images = rows.label.value_counts()
+    named = pictures.named.clip(upper=(pictures.images - 1).clip(lower=1))
+    pictures["copies"] = named.mask(pictures.transformed & (pictures.images > 1), pictures.images - 1)
+    pictures["sure"] = pictures.copies.where(pictures.patients > 1, named)
+    counts = pictures.groupby("label")[["images", "copies", "sure"]].sum()
+    found = counts[
+        (counts.copies >= FEWEST_COPIES)
+        & (
+            (counts.sure >= LEAST_SHARE * counts.images)
+            | (counts.copies >= LEAST_SHARE_WITHIN_PATIENTS * counts.images)
+        )
+    ]
     return {
-        label: {"images": int(images[label]), "copies": int(copies[label])}
-        for label in dataset.classes.names
-        if copies.get(label, 0) >= max(FEWEST_COPIES, LEAST_SHARE * images.get(label, 0))
+        name: found.loc[name, ["images", "copies"]].to_dict() for name in dataset.classes.names if name in found.index
     }
 
 
@@ -26,7 +40,8 @@ def describe_augmented(classes: dict[str, dict[str, int]]) -> str:
         return ""
     counts = "; ".join(f"{label}: {own['copies']:,} of {own['images']:,} images" for label, own in classes.items())
     return (
-        f"This set looks augmented: it holds mirrored, turned or otherwise changed copies ({counts}). "
+        f"This set looks augmented: it holds mirrored, turned or otherwise changed copies, or several photographs of one place "
+        f"({counts}). "
         "The copies that were found stay in one fold with their source, but they are scored too, and the class counts "
         "hide the true imbalance. Use the original images if you can."
     )

@@ -12,6 +12,7 @@ from importlib.metadata import version
 VERSIONS = {
     "synthetic": 1,  # the generated fundus images
     "images": 2,  # decoding, preprocessing and the audits' summaries of an image
+    "copies": 1,  # which images show one picture
     "shortcuts": 1,
     "augmentation": 1,
     "backbones": 1,  # how one is built, and its starting weights

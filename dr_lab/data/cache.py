@@ -9,17 +9,21 @@ from typing import Any
 import cv2
 import numpy as np
 
+from dr_lab.base.cache import cached
+from dr_lab.base.console import say
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.keys import KEY_LENGTH, digest, key_of
 from dr_lab.base.versions import versions_of
 from dr_lab.data import fingerprints
 from dr_lab.data.decoding import decode
+from dr_lab.data.duplicates import Copies, find_copies
 from dr_lab.data.files import ImageFiles, attempt, in_parallel
 from dr_lab.data.plausibility import blank_or_mask
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.steps import Size, resized
 from dr_lab.data.store import RecordStore
 
+IMAGES_WORTH_A_WORD = 2000  # the search then takes a few seconds
 _OUTLINE, _BORDER = fingerprints.OUTLINE_SIDE**2, 12 * (fingerprints.OUTLINE_SIDE - 1)
 FACTS = np.dtype(
     [
@@ -28,7 +32,6 @@ FACTS = np.dtype(
         ("contrast", np.float32),
         ("is_blank", bool),  # as it was decoded
         ("is_mask", bool),
-        ("detail", np.int8, fingerprints.DETAIL_SIDE**2),
         ("outline", np.uint8, (2, _OUTLINE)),  # before and after the recipe
         ("border", np.uint8, (2, _BORDER)),
     ]
@@ -56,25 +59,52 @@ class Images:
         return np.stack([self.read(row) for row in rows.tolist()])
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """Some records of a file, which are read only when they are asked for."""
+
+    records: np.ndarray
+    slots: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.records[self.slots[rows]]
+
+
 class ImageCache:
-    def __init__(self, recipe: Recipe, size: Size, files: ImageFiles | None = None) -> None:
+    def __init__(self, recipe: Recipe, size: Size, files: ImageFiles | None = None, finds_copies: bool = False) -> None:
+        """`finds_copies` also takes each image's fingerprint, while it is decoded anyway."""
         self.recipe, self.size, self.files = recipe, size, files or ImageFiles()
         self.key = key_of(recipe.steps, recipe.intensity, size, versions_of("images"), cv2.__version__)
         self._pixels = RecordStore("images", self.key, np.dtype([("pixels", np.uint8, (*size, 3))]))
         self._facts = RecordStore("summaries", self.key, FACTS)
+        self._fingerprints = RecordStore("fingerprints", self.key, fingerprints.FINGERPRINT) if finds_copies else None
 
     def ingest(self, paths: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Gives each file's key (empty if it is unreadable), and what is wrong with each unreadable path."""
         keys = dict(zip(paths, self.files.keys(paths), strict=True))
         broken = {path: self.files.broken[path] for path, key in keys.items() if not key}
-        new = [path for path, key in keys.items() if key and key not in self._facts]
+        stores = [self._pixels, self._facts, *([] if self._fingerprints is None else [self._fingerprints])]
+        new = [path for path, key in keys.items() if key and not all(key in store for store in stores[1:])]
         for done in in_parallel("Preprocessing images", self._prepare, new, broken):
-            self._pixels.add({keys[path]: pixels for path, (pixels, _) in done.items()})
-            self._facts.add({keys[path]: facts for path, (_, facts) in done.items()})
+            for place, store in enumerate(stores):
+                store.add({keys[path]: records[place] for path, records in done.items()})
         return ["" if path in broken else keys[path] for path in paths], broken
 
     def facts(self, keys: Sequence[str], field: Any) -> np.ndarray:
         return self._facts.records[field][self._facts.slots(keys)]
+
+    def copies(self, keys: Sequence[str]) -> Copies:
+        contents, store = self.facts(keys, "content"), self._fingerprints
+        if store is None:
+            return find_copies(contents, None)
+
+        def search(path: Path) -> None:
+            if len(keys) > IMAGES_WORTH_A_WORD:
+                say(f"Looking for copies among {len(keys):,} images")
+            np.save(path, find_copies(contents, _Rows(store.records, store.slots(keys))))
+
+        picture, transformed = np.load(cached("copies", f"{key_of(self.key, keys, versions_of('copies'))}.npy", search))
+        return Copies(picture, transformed.astype(bool))
 
     def images(self, keys: Sequence[str], paths: Sequence[str]) -> Images:
         self._pixels.refresh()  # another process may have written some of them
@@ -92,7 +122,8 @@ class ImageCache:
             self._pixels.add({key: prepared[0]})
         return self._pixels.records["pixels"][self._pixels.slots([key])[0]]
 
-    def _prepare(self, path: str) -> tuple[np.ndarray, np.ndarray]:
+    def _prepare(self, path: str) -> list[np.ndarray]:
+        """A record for each store."""
         # The margin leaves enough pixels after a recipe has cropped the border away.
         least_side = round(1.25 * max(*self.size, 256)) if self.recipe.may_decode_smaller else None
         original = decode(Path(path).read_bytes(), least_side, self.recipe.intensity)
@@ -104,8 +135,9 @@ class ImageCache:
             (original.width, original.height),
             cv2.meanStdDev(middle)[1].max(),
             *blank_or_mask(original.pixels),
-            fingerprints.detail(before),
             [fingerprints.outline(image) for image in (before, pixels)],
             [fingerprints.border(image) for image in (before, pixels)],
         )
-        return pixels, np.array(facts, FACTS)
+        if self._fingerprints is None:
+            return [pixels, np.array(facts, FACTS)]
+        return [pixels, np.array(facts, FACTS), fingerprints.fingerprint(before, original.width, original.height)]

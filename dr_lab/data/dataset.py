@@ -15,7 +15,7 @@ from dr_lab.config.data import Data, Preprocess
 from dr_lab.config.experiment import MAIN, MONITOR, PRETRAIN, Experiment
 from dr_lab.data.cache import ImageCache, Images
 from dr_lab.data.decoding import shared_range
-from dr_lab.data.duplicates import find_copies, joined
+from dr_lab.data.duplicates import joined
 from dr_lab.data.files import ImageFiles
 from dr_lab.data.overlap import shares_patients, without_overlap
 from dr_lab.data.plausibility import check_images
@@ -84,7 +84,7 @@ def load_dataset(experiment: Experiment, size: Size) -> Dataset:
     faults, files, blocks = Faults(), ImageFiles(), experiment.data_blocks
     manifests, stands_for = read_sets(experiment, faults, files)
     preprocess = _resolved(experiment.preprocess, manifests, files)
-    cache = ImageCache(Recipe.of(preprocess), size, files)
+    cache = ImageCache(Recipe.of(preprocess), size, files, finds_copies=experiment.data.duplicates == "near")
     for name, manifest in manifests.items():
         _ingest(manifest, cache, blocks.get(name, experiment.data).skip_broken, faults)
     try:
@@ -135,18 +135,22 @@ def _ingest(manifest: Manifest, cache: ImageCache, skip_broken: bool, faults: Fa
 
 
 def _group(rows: pd.DataFrame, cache: ImageCache, blocks: dict[str, Data]) -> None:
-    keys, near = rows.key.tolist(), blocks[MAIN].duplicates == "near"
-    contents = cache.facts(keys, "content")
-    rows["content"] = contents.astype(str)
-    rows["picture"], rows["is_augmented"] = find_copies(contents, cache.facts(keys, "detail") if near else None), False
-    if near:
+    rows["content"] = cache.facts(rows.key.tolist(), "content").astype(str)
+    # The search is approximate, so the main set has one of its own: adding another set must not change its folds.
+    is_main = (rows.set == MAIN).to_numpy()
+    alone, is_transformed = cache.copies(rows.key[is_main].tolist())
+    across = alone if is_main.all() else cache.copies(rows.key.tolist()).picture
+    within = rows.assign(across=across).groupby(["set", "across"]).ngroup().to_numpy() + len(rows)
+    within[is_main] = alone
+    rows["is_transformed"], rows["is_named_copy"] = np.append(is_transformed, np.zeros((~is_main).sum(), bool)), False
+    if blocks[MAIN].duplicates == "near":
         origin = {name: MAIN if shares_patients(data, blocks[MAIN]) else name for name, data in blocks.items()}
-        sources, is_marked = sources_by_name(rows.image, rows.set.replace(origin) + "/" + rows.label)
-        rows["picture"] = joined(rows.picture.to_numpy(), pd.factorize(sources)[0])
-        rows["is_augmented"] |= is_marked
+        sources, rows["is_named_copy"] = sources_by_name(rows.image, rows.set.replace(origin) + "/" + rows.label)
+        within = joined(within, pd.factorize(rows.set + "/" + sources)[0])
+        across = joined(across, pd.factorize(sources)[0])
+    rows["picture"] = joined(across, within)
     patient = rows.groupby(["set", "patient"]).ngroup().to_numpy()
-    picture_in_set = rows.groupby(["set", "picture"]).ngroup().to_numpy()
-    rows["group"] = rows.patient.groupby(joined(patient, picture_in_set)).transform("first")
+    rows["group"] = rows.patient.groupby(joined(patient, within)).transform("first")
 
 
 def _list_duplicates(rows: pd.DataFrame, two_label_sets: Iterable[str]) -> pd.DataFrame:

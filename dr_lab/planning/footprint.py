@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from dr_lab.data.cache import FACTS
+from dr_lab.data.fingerprints import FINGERPRINT
 from dr_lab.planning.plan import Plan
 from dr_lab.strategies import Refit, Retraining
 
@@ -32,7 +33,7 @@ def footprint(plan: Plan) -> Footprint:
             len(cell.study.dataset.classes),
             spec.width * FLOAT_BYTES,
         )
-        cache[setting.images.digest] = images * (3 * int(np.prod(spec.size)) + FACTS.itemsize)
+        cache[setting.images.digest] = images * (3 * int(np.prod(spec.size)) + FACTS.itemsize + FINGERPRINT.itemsize)
         cache[spec] = spec.parameters * FLOAT_BYTES
         run[cell.key] = images * classes * PROBABILITY_BYTES + LOG_BYTES
         if setting.pretraining or not setting.finetunes:
