@@ -88,7 +88,12 @@ def preprocessing(folder):
     file.set_pixel_data(eye[..., 0].astype(np.uint16) * 9, "MONOCHROME1", 12)
     file.update({"WindowCenter": 900, "WindowWidth": 1500})
     file.save_as(dicom := io.BytesIO(), enforce_file_format=True)
-    files = {"a.jpg": eye, "b.png": eye, "c.png": eye.astype(np.uint16) * 11, "c.tif": eye.astype(np.int16)}
+    files = {
+        "a.jpg": eye,
+        "b.png": eye,
+        "c.png": eye.astype(np.uint16) * 11,
+        "c.tif": eye[..., 1].astype(np.uint16) * 7,
+    }
     for name, pixels in files.items():
         cv2.imwrite(str(folder / name), pixels)
     (folder / "d.dcm").write_bytes(dicom.getvalue())
@@ -96,7 +101,8 @@ def preprocessing(folder):
     others = {"steps": ["trim", "resize"], "graham": True}, {"intensity": (200, 3000)}, {"intensity": "bit_depth"}
     for settings in (*({"recipe": name} for name in RECIPES), *others):
         store = ImageCache(Recipe.of(Preprocess(**settings)), (48, 48))
-        keys, _ = store.ingest(paths)
+        keys, broken = store.ingest(paths)
+        assert not broken, (settings, broken)
         pixels = store.images(keys, paths).batch(np.arange(len(paths)))
         outputs += [
             condensed([pixels / 255], 4),

@@ -64,3 +64,19 @@ def test_pixels_alone_show_an_augmented_class(tmp_path):
     rows = study.dataset.rows
     assert rows.group.nunique() == rows.groupby(["group", rows.image.str[-6:]]).ngroups == 20
     assert "(1: 12 of 18 images)" in study.describe()
+
+
+def test_an_official_split_keeps_its_test_part_and_learns_no_copy_of_it(tmp_path):
+    rng = np.random.default_rng(0)
+    for part, sources in (("train", range(20)), ("valid", range(16, 24)), ("test", [0, 1, 23, 30, 31])):
+        for number in sources:
+            save(tmp_path / f"data/{part}/{number % 2}/i{number}_jpg.rf.{part}.png", picture(rng, number % 2))
+    settings = experiment(tmp_path / "data", tmp_path / "run")
+    study = plan_of(settings, "evaluation.split=official").first
+    numbers = study.dataset.rows.image.str.extract(r"i(\d+)_", expand=False).astype(int)
+    found = [sorted(numbers[rows]) for rows in vars(study.splits.by_fold_and_seed[0, 0]).values()]
+    assert found == [list(range(2, 16)), list(range(16, 23)), [0, 1, 23, 30, 31]]
+    assert (
+        "7 images left out of training"
+        in (dr_lab.run(settings, "evaluation.split=official").path / "report.html").read_text()
+    )

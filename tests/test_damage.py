@@ -112,7 +112,7 @@ def test_a_damaged_generated_image_is_drawn_again(tiny, own_cache):
 
 @given(st.sampled_from(["keys", "records"]), st.sampled_from(DAMAGES), st.integers(0, 10**6))
 def test_a_store_gives_the_right_record_or_none(name, how, seed):
-    values = {key_of(number): np.int64(number + 1) for number in range(9)}
+    values = {key_of(number): np.int64(-number) for number in range(1, 10)}
     store = RecordStore("tests", key_of(name, how, seed), np.dtype(np.int64))
     store.add(values)
     damage(store.folder / name, how, random.Random(seed))
@@ -120,7 +120,7 @@ def test_a_store_gives_the_right_record_or_none(name, how, seed):
     held = [key for key in values if key in store]
     assert len(held) < len(values) and store.get(held).tolist() == [values[key] for key in held]
     store.add(values)
-    assert RecordStore("tests", store.folder.name, store.record).get(list(values)).tolist() == list(range(1, 10))
+    assert RecordStore("tests", store.folder.name, store.record).get(list(values)).tolist() == list(values.values())
 
 
 def test_a_store_ignores_what_a_killed_writer_left_and_notices_a_prune():

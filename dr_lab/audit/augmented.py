@@ -3,7 +3,7 @@
 from dr_lab.config.experiment import MAIN
 from dr_lab.data.dataset import Dataset
 
-LEAST_SHARE = 0.05  # of a class; a few copies are found in most real sets
+LEAST_SHARE = 0.1  # of a class; a few copies are found in most real sets
 FEWEST_COPIES = 3
 # Two photographs of one lesion or chest can look like a turned copy. They make up to a third of a class in HAM10000.
 LEAST_SHARE_WITHIN_PATIENTS = 0.4
@@ -40,8 +40,7 @@ def describe_augmented(classes: dict[str, dict[str, int]]) -> str:
         return ""
     counts = "; ".join(f"{label}: {own['copies']:,} of {own['images']:,} images" for label, own in classes.items())
     return (
-        f"This set looks augmented: it holds mirrored, turned or otherwise changed copies, or several photographs of one place "
-        f"({counts}). "
-        "The copies that were found stay in one fold with their source, but they are scored too, and the class counts "
-        "hide the true imbalance. Use the original images if you can."
+        "This set looks augmented: it holds mirrored, turned or otherwise changed copies, or several photographs of "
+        f"one place ({counts}). The copies that were found stay in one fold with their source, but they are scored "
+        "too, and the class counts hide the true imbalance. Use the original images if you can."
     )

@@ -104,6 +104,7 @@ def _record(plan: Plan, outcomes: list[Outcome]) -> RunRecord:
         "folds": study.splits.fold_names,
         "has_own_validation": study.splits.has_own_validation,
         "label_column": dataset.manifests[MAIN].label_column,
+        "untrained_copies": study.splits.untrained_copies,
         "test_images": len(study.splits.test),
         "intensity": dataset.preprocess.intensity,
         "steps": [name for name, _ in dataset.cache.recipe.steps],

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dr_lab.base.classes import Classes
+from dr_lab.base.console import counted
 from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.config.evaluation import Evaluation
 
@@ -28,6 +29,14 @@ class Splits:
     test: np.ndarray  # set aside from every fold
     method: str
     has_own_validation: bool  # given with the data, and so the same for every seed
+    untrained_copies: int = 0  # images that are not trained on, since a given part holds out a copy of them
+
+
+def describe_untrained_copies(count: int) -> str:
+    return (
+        f"The given parts share pictures. {counted(count, 'image')} left out of training and validation, "
+        "because a changed copy of each is in a part that is held out."
+    )
 
 
 def deal(labels: np.ndarray, groups: np.ndarray, shares: Sequence[float], rng: np.random.Generator) -> np.ndarray:
@@ -89,16 +98,22 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
         )
 
     splits = {}
+    copies: set[int] = set()
     for fold, is_held_out in enumerate(held_out):
         rest = rows.loc[~is_held_out, ["target", "group"]].drop(validation.index)
+        # Publishers often augment before they split. Their test part stays whole, and its copies are not learnt.
+        own_validation = validation[~validation.group.isin(rows.group[is_held_out])]
+        is_copy = rest.group.isin(rows.group[is_held_out]) | rest.group.isin(validation.group)
+        copies.update(rest.index[is_copy], validation.index.difference(own_validation.index))
+        rest = rest[~is_copy]
         for seed in evaluation.seeds:
             # Each seed has its own validation rows, so that their luck averages out and shows as seed noise.
-            train, inner = (rest, validation) if len(validation) else _inner_split(rest, evaluation, fold, seed)
+            train, inner = (rest, own_validation) if len(validation) else _inner_split(rest, evaluation, fold, seed)
             _check_roles({"training": train, "inner validation": inner}, classes, names[fold])
             splits[fold, seed] = Split(
                 *(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out]))
             )
-    return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0)
+    return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0, len(copies))
 
 
 def _inner_split(rows: pd.DataFrame, evaluation: Evaluation, fold: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -148,6 +163,9 @@ def _check_parts(rows: pd.DataFrame, column: str | None) -> None:
         )
     faults = Faults()
     for _, members in rows[rows.groupby("group").part.transform("nunique") > 1].groupby("group"):
+        is_augmented = "is_transformed" in members and (members.is_transformed | members.is_named_copy).any()
+        if is_augmented and (members.groupby("patient").part.nunique() == 1).all():
+            continue
         faults.add(
             "Patients or duplicate images that lie in two parts. Move each into one part, "
             "or list the images to drop in data.exclude. If the patients were misread, set data.group",

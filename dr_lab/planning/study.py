@@ -14,7 +14,7 @@ from dr_lab.base.keys import key_of, seed_of
 from dr_lab.config.experiment import HELD_OUT, MAIN, MONITOR, PRETRAIN, TEST, TRAINING, VALIDATION, Experiment
 from dr_lab.data.augmentation import default_augmentation
 from dr_lab.data.dataset import Dataset, load_dataset
-from dr_lab.data.splits import Splits, make_splits, set_aside
+from dr_lab.data.splits import Splits, describe_untrained_copies, make_splits, set_aside
 from dr_lab.models.spec import BackboneSpec, describe
 from dr_lab.planning.jobs import Job
 from dr_lab.planning.setting import Setting
@@ -66,6 +66,8 @@ class Study:
         if groups < patients:
             lines.append(f"copies: images that show one picture stay in one fold, which leaves {groups:,} groups")
         lines += filter(None, [describe_augmented(augmented_classes(self.dataset))])
+        if self.splits.untrained_copies:
+            lines.append(describe_untrained_copies(self.splits.untrained_copies))
         lines.append(f"preprocessing: {', '.join(name for name, _ in self.dataset.cache.recipe.steps)}")
         if experiment.preprocess.recipe == "plain":
             lines[-1] += " (for fundus photographs, set preprocess.recipe=fundus)"

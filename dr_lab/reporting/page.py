@@ -12,6 +12,7 @@ from dr_lab.base.console import counted
 from dr_lab.config.experiment import BASELINE, MAIN
 from dr_lab.data.overlap import IN_ANOTHER_SET
 from dr_lab.data.sources.manifest import describe_equal_ids
+from dr_lab.data.splits import describe_untrained_copies
 from dr_lab.reporting import figures
 from dr_lab.reporting.answer import answer
 from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
@@ -98,6 +99,8 @@ def _save_parts(folder: FinishedRun, sheets: list[Sheet], pictures: dict[str, di
 def _notices(folder: FinishedRun, cells: pd.DataFrame) -> list[str]:
     record, data = folder.record, folder.record.audit["sets"][MAIN]
     notices = list(filter(None, [describe_augmented(record.audit.get("augmented", {}))]))
+    if count := record.facts.get("untrained_copies"):
+        notices.append(describe_untrained_copies(count))
     if record.missing:
         shown = "; ".join(first_of(record.missing, 10))
         notices.append(

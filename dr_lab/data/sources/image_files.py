@@ -56,7 +56,8 @@ def walk_images(root: Path) -> Iterator[str]:
         if count > MAX_FILES:
             raise DrLabError(f"{root} holds over {MAX_FILES:,} files. Point data.images at the images' folder.")
         prefix = "" if here == root else here.relative_to(root).as_posix() + "/"
-        for name in sorted(names):
+        cached = {name.removesuffix(INVENTORY_SUFFIX) for name in names if name.endswith(INVENTORY_SUFFIX)}
+        for name in sorted(set(names) - cached):
             if not is_stray(name) and _split_suffix(name.lower())[1] not in _OTHER_SUFFIXES:
                 yield prefix + name
 
