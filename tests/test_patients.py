@@ -14,7 +14,7 @@ from dr_lab.data.sources.patients import patient_key
 from tests.helpers import dicom, experiment, plan_of, read_set, touch, write_dataset
 
 
-@given(st.integers(0, 10**18), st.sampled_from(["{}", "{}.0", "{},00", "000{}", " {} "]))
+@given(st.integers(0, 10**18), st.sampled_from(["{}", "{:,}", "{}.0", "{},00", "000{}", " {} "]))
 def test_a_number_is_one_patient_however_it_is_written(number, form):
     assert patient_key(form.format(number)) == patient_key(str(number)) != patient_key(form.format(number + 1))
 

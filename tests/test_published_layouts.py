@@ -23,7 +23,7 @@ def files_of(manifest, root):
     ("name", "folder", "header", "row"),
     [
         ("{}.csv", "{}_images", ["id_code,diagnosis"], "{},{}"),
-        ("{}.txt", "{}", [], "{}.png {}"),
+        ("{}.txt", "{}", [], "{}.png {} "),
         ("{}/_labels.csv", "{}", ["filename, label"], "{}.png, {}"),
         ("labels/Eyes_{}_list.csv", "pictures/{}", ["ID;grade"], "{};{}"),
     ],

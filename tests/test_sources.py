@@ -50,6 +50,7 @@ def counts(manifest):
     [
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("p1", "p1\0").encode(),
         CLEAN.encode("cp1252"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace(",", ";").replace("\n", "\r\n").encode(),

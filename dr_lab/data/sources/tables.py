@@ -125,9 +125,13 @@ def read_table(
     width, place, name = max(widths)
     first = next(i for i, row in enumerate(tops[name]) if sum(map(bool, row)) >= min(width, 2))
     if any(map(is_image_name, tops[name][first])):
-        header = [f"column {number + 1}" for number in range(max(map(len, grids[name])))]
+        header = [f"column {number + 1}" for number in range(max(map(_filled_width, grids[name])))]
         return _table(path, header, grids[name], first, notes)
     return _table(path, grids[name][-place], grids[name], 1 - place, notes)
+
+
+def _filled_width(row: list[str]) -> int:
+    return max((place + 1 for place, cell in enumerate(row) if cell), default=0)
 
 
 def _headers(rows: Grid, is_header: IsHeader) -> list[int]:
@@ -172,7 +176,7 @@ def _text(path: Path, encoding: str | None) -> tuple[str, list[str]]:
     mend = "Save it as CSV (UTF-8) or xlsx, or name its encoding, such as data.encoding=gbk or cp1251."
     if read is None:
         raise DrLabError(f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. {mend}")
-    text = str(read)
+    text = str(read).replace("\0", "")  # fixed-width exports pad with it
     if encoding or read.encoding != "cp1252" or text.isascii():
         return text, []
     if odd := _NOT_WESTERN.search(text):
