@@ -47,6 +47,10 @@ def test_each_root_of_a_sweep_gives_its_own_files(tmp_path, monkeypatch):
 
     config = dr_lab.run(study, "monitor=null", "sweep=null").path / "config.yaml"
     assert len(plan_of(config, f"data.root={tmp_path / 'b'}").first.dataset.rows) == 26
+    for images in ("images", str(tmp_path / "a/images")):  # a path in its own root never outlives that root
+        settings = experiment(tmp_path / "a", tmp_path / "run")
+        settings["data"]["images"] = images
+        assert load_experiment(settings, [f"data.root={tmp_path / 'c'}"]).data.images == tmp_path / "c/images"
 
 
 @pytest.mark.parametrize("change", ["image files", "labels", "strategy options"])

@@ -33,7 +33,14 @@ def test_two_spellings_stay_in_one_fold(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "message"), [("NA", "no patient id"), ("unknown", "no patient id"), ("1.23457E+11", "rounded")]
+    ("cell", "message"),
+    [
+        ("NA", "no patient id"),
+        ("unknown", "no patient id"),
+        ("#VALUE!", "no patient id"),
+        ("-999", "no patient id"),
+        ("1.23457E+11", "rounded"),
+    ],
 )
 def test_a_cell_that_names_nobody_is_no_patient(tmp_path, cell, message):
     settings = with_patients(
@@ -146,3 +153,11 @@ def test_patients_in_dicom_headers_unless_they_are_placeholders(tmp_path, patien
         content = dicom(np.full((4, 4), number, np.uint16), PatientID=patient(number))
         (tmp_path / f"{number % 2}/{number}.dcm").write_bytes(content)
     assert sizes(read_set(tmp_path)) == expected
+
+
+def test_overlap_in_any_variant_and_a_set_that_cannot_be_checked_reach_the_report(tiny, tmp_path):
+    first, second = (write_dataset(tmp_path / name, (4, 4, 4), seed=len(name)) for name in ("far", "near"))
+    pd.read_csv(first / "labels.csv").drop(columns="patient").to_csv(first / "labels.csv", index=False)
+    sweep = f"sweep.grid={{external.x.root: [{first}, {second}]}}"
+    page = (dr_lab.run(tiny, f"external.x.root={first}", sweep, "strategies=none").path / "report.html").read_text()
+    assert "x: its patients are not known" in page and "external.x.root=near, x: 6 of its patient ids" in page

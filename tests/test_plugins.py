@@ -44,10 +44,11 @@ def write(folder, top="", inside="", docstring="Weighs.", name="lab_mine.py"):
 
 
 def test_an_edit_to_a_module_that_it_imports_is_trained_and_explained(tiny, tmp_path, capsys):
-    plugin = write(tmp_path, top="from lab_helper import POWER")
-    (tmp_path / "lab_helper.py").write_text("from lab_deeper import POWER")
+    (beside := tmp_path / "beside").mkdir()
+    plugin = write(tmp_path, top=f"import sys; sys.path.append({str(beside)!r}); from lab_helper import POWER")
+    (beside / "lab_helper.py").write_text("from lab_deeper import POWER")
     for power, twin in ((1, "class_weights"), (0, "none")):  # the same size, within a second or two
-        (tmp_path / "lab_deeper.py").write_text(f"POWER = {power}")
+        (beside / "lab_deeper.py").write_text(f"POWER = {power}")
         results = dr_lab.run(tiny, plugin, "strategies=[mine, class_weights, {fn_penalty: {cost: 1}}]")
         mine, expected = (probabilities(of(results, strategy=name)) for name in ("mine", twin))
         assert mine == pytest.approx(expected, abs=1e-6)
@@ -86,6 +87,12 @@ def test_a_notebooks_strategy_is_known_by_what_it_uses(tiny):
     first = plan_of(tiny, "strategies=mine").by_key.keys()
     assert plan_of(tiny, "strategies=mine").by_key.keys() == first
     notebook["POWER"] = 2
+    assert len(plan_of(tiny, "strategies=mine").by_key.keys() - first) == 2
+
+    top = "import types; SETTINGS = types.SimpleNamespace(power=1)"
+    exec(PLUGIN.format(top=top, inside="POWER = SETTINGS.power", docstring=""), notebook)
+    first = plan_of(tiny, "strategies=mine").by_key.keys()
+    notebook["SETTINGS"].power = 2
     assert len(plan_of(tiny, "strategies=mine").by_key.keys() - first) == 2
 
 

@@ -1,5 +1,6 @@
 """A run folder of format 1, on synthetic images, keeps opening. Never regenerate it; add a newer one beside it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -71,3 +72,21 @@ def test_running_it_again_keeps_its_results_and_the_users_figures(run, tmp_path)
         run.path / "figures/curves_for_paper.svg"
     ).read_text()
     assert "two_stage" in set(dr_lab.report(earlier).summary.strategy)
+
+
+def test_its_edited_figure_is_kept_and_a_restored_table_is_taken(run, tiny):
+    (run.path / "figures").mkdir()
+    (run.path / "figures/curves_small_cnn.svg").write_text("edited")
+    (run.path / "history.csv").write_text("cut")
+    dr_lab.inspect(tiny, f"output={run.path}")
+    shutil.copy(SAVED / "history.csv", run.path)
+    dr_lab.report(run.path)
+    assert (run.path / "figures/curves_small_cnn.kept1.svg").read_text() == "edited"
+
+
+def test_its_external_set_may_be_called_test(run):
+    record, table = json.loads((run.path / "run.json").read_text()), pd.read_csv(run.path / "predictions.csv")
+    record["audit"]["sets"]["test"] = record["audit"]["sets"]["data"] | {"images": table.image.nunique()}
+    (run.path / "run.json").write_text(json.dumps(record, indent=1))
+    pd.concat([table, table.assign(set="test")]).to_csv(run.path / "predictions.csv", index=False)
+    assert "test" in set(dr_lab.report(run.path).summary.set)

@@ -87,5 +87,18 @@ def test_an_output_folder_and_a_cache_inside_the_data_are_no_classes(tiny, tmp_p
     monkeypatch.setenv("DR_LAB_CACHE", str(root / "cache"))
     tiny |= {"data": {"root": str(root)}, "output": str(root / "runs/first")}
     dr_lab.run(tiny, *FINETUNE, "wandb.mode=offline", "strategies=none")
+    dr_lab.predict(tiny["output"], root / "ill", root / "said.csv", submission=True)
     manifest = plan_of(tiny, f"output={root / 'second'}").first.dataset.manifests["data"]
     assert (manifest.classes.names, len(manifest.rows), manifest.left_out) == (("healthy", "ill"), 30, [])
+
+
+def test_an_edited_config_is_kept_and_does_not_pass_for_the_earlier_runs(tiny):
+    config = dr_lab.run(tiny).path / "config.yaml"
+    config.write_text(edited := "# mine\n" + config.read_text().replace("epochs: 3", "epochs: 2"))
+    dr_lab.run(config)
+    [earlier] = config.parent.glob("earlier/*")
+    assert (
+        "epochs: 3" in (earlier / "config.yaml").read_text() and config.with_stem("config.kept1").read_text() == edited
+    )
+    with pytest.raises(DrLabError, match="an earlier run's results"):
+        dr_lab.run(tiny, f"output={earlier}")

@@ -19,7 +19,7 @@ from dr_lab.data.dataset import Dataset
 LEAST_CONTRAST = 1.5
 
 
-def audit(dataset: Dataset) -> dict[str, Any]:
+def audit_of_sets(dataset: Dataset) -> dict[str, dict[str, Any]]:
     sets = {}
     for name, manifest in dataset.manifests.items():
         rows = dataset.rows[dataset.rows.set == name]
@@ -34,10 +34,14 @@ def audit(dataset: Dataset) -> dict[str, Any]:
             "counts": {label: int((rows.label == label).sum()) for label in manifest.classes.names},
             "left_out": Counter(reason for _, reason in manifest.left_out),
         }
+    return sets
+
+
+def audit(dataset: Dataset) -> dict[str, Any]:
     copies = dataset.duplicates.groupby("picture")
     exact = dataset.duplicates[dataset.duplicates.identical >= 0].groupby("identical")
     return {
-        "sets": sets,
+        "sets": audit_of_sets(dataset),
         "duplicates": {
             "groups": copies.ngroups,
             "files": len(dataset.duplicates),

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class Inventory:
             if path.exists() and not self.is_intact(name) and not Checksum.of(partial).matches(path):
                 names = (path.with_stem(f"{path.stem}.kept{number}") for number in itertools.count(1))
                 kept = path.rename(next(other for other in names if not other.exists()))
-                say(f"{path} was not as dr-lab left it, so it is kept as {kept.name}.")
+                say(f"{path} may hold changes of yours, so it is kept as {kept.name}.")
         self.add([name])
         self.save()
 
@@ -58,10 +59,10 @@ class Inventory:
 def is_run_folder(folder: Path) -> bool:
     """By its inventory or, in format 1, by what a file holds: other tools have a run.json too."""
     signs = {
-        "run.json": b'"data_fingerprint"',
-        "work/plan.json": b'"backbone"',
-        "audit/left_out.csv": b"set,image,reason",
+        "run.json": rb'"data_fingerprint": "\w{32}",\s*"packages": {[^}]*"dr-lab"',
+        "work/plan.json": rb'"variant": ?"[^"]*",\s*"backbone": ?"[^"]*",\s*"strategy"',
+        "audit/left_out.csv": rb"^set,image,reason",
     }
     return (folder / RUN_INVENTORY).is_file() or any(
-        (folder / name).is_file() and sign in (folder / name).read_bytes() for name, sign in signs.items()
+        (folder / name).is_file() and re.search(sign, (folder / name).read_bytes()) for name, sign in signs.items()
     )

@@ -1,15 +1,17 @@
 """Writes the finished cells into the run folder's tables and records."""
 
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from pydantic import TypeAdapter
 
 from dr_lab.analysis.comparison import Question, TwoLabels
-from dr_lab.audit.findings import audit, audit_lists
+from dr_lab.audit.findings import audit, audit_lists, audit_of_sets
 from dr_lab.base.checksums import Checksum
 from dr_lab.base.versions import all_packages
 from dr_lab.collecting.blends import blends
+from dr_lab.collecting.other_runs import members_from_other_runs
 from dr_lab.collecting.outcomes import Outcome, complete_outcomes
 from dr_lab.collecting.tables import over_folds, predictions_table
 from dr_lab.collecting.variants import best_variants, can_choose_variant
@@ -77,6 +79,16 @@ def _fit_settings(outcomes: list[Outcome]) -> list[FitSettings]:
     return list({settings.model_dump_json(): settings for settings in found}.values())
 
 
+def _fits_of_other_runs(plan: Plan) -> list[FitSettings]:
+    members = dict.fromkeys(member for _, member in members_from_other_runs(plan))
+    return [
+        fit.model_copy(update={"backbone": f"{fit.backbone} of another run"})
+        for member in members
+        for fit in FinishedRun(Path(str(member.run))).record.fits
+        if fit.backbone == member.backbone
+    ]
+
+
 def _weights(plan: Plan, outcomes: list[Outcome]) -> dict[str, str]:
     known = {plan.folder.path / name: checksum for x in outcomes for name, checksum in x.record.files.items()}
     paths = {key: plan.folder.weights(key) for outcome in outcomes for key in weights_in(outcome.record.model)}
@@ -111,6 +123,7 @@ def _record(plan: Plan, outcomes: list[Outcome]) -> RunRecord:
         "trials": max(len(contender.trials) for contender in contenders.values()),
         "variants": list(plan.studies),
     }
+    others = {id(x.dataset): (name, x.dataset) for name, x in plan.studies.items() if x.dataset is not dataset}
     packages = all_packages(outcome.record.packages for outcome in outcomes)
     return RunRecord(
         question=question,
@@ -118,10 +131,11 @@ def _record(plan: Plan, outcomes: list[Outcome]) -> RunRecord:
         packages={name: ", ".join(numbers) for name, numbers in packages.items()},
         backbones=study.specs,
         facts=facts,
-        audit=audit(dataset),
+        audit=audit(dataset) | {"other_variants": {name: audit_of_sets(other) for name, other in others.values()}},
         skipped=plan.skipped,
         missing=[str(cell.place) for cell in plan.cells if not plan.folder.is_done(cell.key)],
-        fits=_fit_settings([outcome for outcome in outcomes if outcome.place.variant == question.variant]),
+        fits=_fit_settings([outcome for outcome in outcomes if outcome.place.variant == question.variant])
+        + _fits_of_other_runs(plan),
         weights=_weights(plan, outcomes),
         experiment=plan.resolved,
     )

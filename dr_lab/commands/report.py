@@ -34,6 +34,8 @@ def report(run_dir: str | Path) -> Results:
     FinishedRun(Path(run_dir)).read("run.json")  # before anything is written there
     with FinishedRun.locked(Path(run_dir)) as folder:
         _show(folder, _publish(folder)[1])
+        for name in (name for name in folder.result_files if not folder.inventory.is_intact(name)):
+            say(f"The report does not need it, but {folder.damaged(name)}")
         return Results(folder)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dr_lab.base.errors import DrLabError, suggestion
 from dr_lab.config.experiment import Experiment
-from dr_lab.config.paths import MAX_DEPTH, anchored, choose_below_root, follow_roots, nested
+from dr_lab.config.paths import MAX_DEPTH, anchored, choose_below_root, follow_roots, nested, unshared
 from dr_lab.config.section import validated
 from dr_lab.config.yaml_files import parse_yaml, read_yaml
 
@@ -28,10 +28,7 @@ def shipped_experiments() -> dict[str, Path]:
 def load_experiment(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> Experiment:
     if isinstance(source, Mapping):
         where, name = "experiment", "experiment"
-        try:
-            given = _extended(merged({}, source), Path.cwd(), ())
-        except RecursionError:
-            raise DrLabError("The experiment contains itself, or is nested too deeply.") from None
+        given = _extended(unshared(source), Path.cwd(), ())
     else:
         path = _locate(str(source), Path.cwd())
         where, name = str(source), path.stem

@@ -4,13 +4,15 @@ Each is relative to the place where it was written, except those that follow a `
 that starts with $DATA/. A sweep may change the root, so there they stay as they were written until a variant is made.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dr_lab.base.errors import DrLabError
 
 MAX_DEPTH = 30
+MAX_VALUES = 1_000_000
 BESIDE_DATA = "$DATA/"  # starts a path that is relative to data.root
 _DATA_BLOCKS = (("data",), ("external", "*"), ("pretrain", "data"))
 _PATH_KEYS = (("output",), ("monitor",), ("blends", "*", "*", "run"), *((*block, "root") for block in _DATA_BLOCKS))
@@ -19,7 +21,7 @@ _BELOW_ROOT = ("labels", "images")
 
 class _Written(NamedTuple):
     text: str
-    beside: Path  # what it means if it is not in the root
+    beside: Path | None  # what it means if it is not in the root
 
 
 def nested(dotted_key: str, value: Any) -> dict[str, Any]:
@@ -64,24 +66,43 @@ def _layers(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
             values[place] = layer
 
 
-def _unshared(value: Any) -> Any:
-    """A YAML alias is the same block twice, whose paths would be anchored twice."""
-    if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return list(map(_unshared, value)) if isinstance(value, list | tuple) else value
+def unshared(given: Any) -> Any:
+    """A copy in which no block stands twice, as after a YAML alias, since its paths would be anchored twice."""
+    values = itertools.count()
+
+    def copy(value: Any, depth: int) -> Any:
+        if depth > 2 * MAX_DEPTH or next(values) > MAX_VALUES:
+            raise DrLabError("The experiment contains itself, or is far too deep or too large.")
+        if isinstance(value, Mapping):
+            return {key: copy(item, depth + 1) for key, item in value.items()}
+        return [copy(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+
+    return copy(given, 0)
 
 
 def anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
     def absolute(value: Any) -> Path:
-        return (folder / Path(str(value)).expanduser()).resolve()
+        try:
+            return (folder / Path(str(value)).expanduser()).resolve()
+        except (RuntimeError, ValueError, OSError) as error:
+            raise DrLabError(f"{str(value)[:200]!r} is no path here ({error}). Write it out in full.") from None
 
-    given = _unshared(given)
+    def written(block: dict[str, Any], value: Any) -> _Written:
+        """One that lies in the root that it was written with belongs to that root, and moves with it."""
+        beside, text, root = absolute(value), Path(str(value)).expanduser(), Path(block.get("root") or "")
+        if root.is_absolute() and not text.is_absolute() and (root / text).exists():
+            return _Written(str(text), None)
+        if root.is_absolute() and beside.is_relative_to(root) and (text.is_absolute() or beside.exists()):
+            return _Written(str(beside.relative_to(root)), None)
+        return _Written(str(text), beside)
+
+    given = unshared(given)
     for layer in _layers(given):
         for block, key in (place for keys in _PATH_KEYS for place in _places(layer, keys)):
             if not str(block[key]).startswith(BESIDE_DATA):
                 block[key] = str(absolute(block[key]))
-        for _, holder, key in (place for data_block in _DATA_BLOCKS for place in _below_root(layer, data_block)):
-            holder[key] = _Written(str(Path(str(holder[key])).expanduser()), absolute(holder[key]))
+        for block, holder, key in (place for data_block in _DATA_BLOCKS for place in _below_root(layer, data_block)):
+            holder[key] = written(block, holder[key])
         for block, key in _places(layer, ("plugins",)):
             plugins = block[key] if isinstance(block[key], list) else [block[key]]
             block[key] = [str(absolute(name)) if str(name).endswith(".py") else name for name in plugins]
@@ -104,7 +125,7 @@ def choose_below_root(given: dict[str, Any]) -> None:
         for block, holder, key in (place for layer in _layers(given) for place in _below_root(layer, data_block)):
             text, beside = holder[key]
             own = [_root(block, given)] if block.get("root") and not given.get("sweep") else roots
-            is_below = own and (not beside.exists() or any((root / text).exists() for root in own))
+            is_below = not beside or (own and (not beside.exists() or any((root / text).exists() for root in own)))
             holder[key] = text if is_below else str(beside)
 
 

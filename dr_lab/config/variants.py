@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import sys
 from pathlib import PurePath
 from typing import Any
 
@@ -31,6 +32,8 @@ def variants_of(experiment: Experiment) -> dict[str, Experiment]:
         if any(f"{key}.".startswith(f"{fixed}.") or fixed.startswith(f"{key}.") for fixed in _FIXED):
             raise DrLabError(f"sweep.grid: {key} is shared by all variants, so it cannot vary. Use separate runs.")
     total = math.prod(map(len, sweep.grid.values()))
+    if total > sys.maxsize:
+        raise DrLabError("sweep.grid has too many variants even to sample from. Vary fewer keys.")
     if min(total, sweep.sample or total) > MAX_VARIANTS:
         raise DrLabError(f"sweep.grid has {total:,} variants, over the limit of {MAX_VARIANTS}. Set sweep.sample.")
     chosen = sorted(random.Random(sweep.seed).sample(range(total), min(total, sweep.sample or total)))

@@ -62,6 +62,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# The standard tags for bytes, dates and sets give values that no setting takes.
+_Loader.yaml_constructors = {
+    tag: make
+    for tag, make in yaml.SafeLoader.yaml_constructors.items()
+    if not str(tag).endswith(("binary", "timestamp", "set", "omap", "pairs"))
+}
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes text that either this loader or a standard one would take for something else."""
 

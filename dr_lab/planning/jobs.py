@@ -62,7 +62,12 @@ class Job:
         return [leaf for member in self.members for leaf in member.leaves()] or [self]
 
     def refusal(self) -> str | None:
-        reasons = [self.strategy.conflict(), *(part.refusal(self.rows) for part in self.strategy.parts)]
+        try:
+            reasons = [self.strategy.conflict(), *(part.refusal(self.rows) for part in self.strategy.parts)]
+        except DrLabError:
+            raise
+        except Exception as error:  # it may be the user's own code
+            return f"its `refusal` raised {type(error).__name__}: {error}"
         return next(filter(None, reasons), None) or next(filter(None, (job.refusal() for job in self.members)), None)
 
     def with_strategy(self, strategy: Strategy) -> "Job":

@@ -1,6 +1,7 @@
 """Why cells that were finished must be trained again."""
 
 from collections import Counter
+from functools import partial
 
 from dr_lab.base.console import counted
 from dr_lab.planning.plan import Cell, Plan
@@ -9,7 +10,9 @@ from dr_lab.planning.plan import Cell, Plan
 def reasons_to_retrain(plan: Plan, pending: list[Cell]) -> list[str]:
     """One sentence for each reason. A cell is compared with the one that the last launch had in its place."""
     launched = {str(cell): cell.key for cell in plan.folder.launched_cells() or []}
-    reasons = Counter(_reason(plan, cell, launched.get(str(cell.place))) for cell in pending)
+    places = [(str(cell.place), str(cell.place.model_copy(update={"variant": ""}))) for cell in pending]
+    earlier = [launched.get(place) or launched.get(before_the_sweep) for place, before_the_sweep in places]
+    reasons = Counter(map(partial(_reason, plan), pending, earlier))
     return [
         f"{counted(count, 'finished cell')} must be trained again, because {reason}."
         for reason, count in reasons.items()

@@ -4,6 +4,10 @@ from typing import Any
 
 import pandas as pd
 
+from dr_lab.base.console import counted
+from dr_lab.config.experiment import MAIN, MONITOR
+from dr_lab.data.overlap import IN_ANOTHER_SET
+from dr_lab.data.sources.manifest import describe_equal_ids
 from dr_lab.reporting.sheets import Entry, Sheet
 from dr_lab.reporting.words import number
 
@@ -27,6 +31,23 @@ def shortcut_sheet(audit: dict[str, Any]) -> Sheet:
         ["cue", "measured", "kappa", "mean AUC of the classes" if auc == "auc" else "AUC of the positive set"],
         rows,
     )
+
+
+def overlap_sentences(sets: dict[str, Any]) -> list[str]:
+    """All that is known, or cannot be known, of patients and pictures in several sets."""
+    sentences = []
+    for name, about in sets.items():
+        if count := about["left_out"].get(IN_ANOTHER_SET):
+            sentences.append(
+                f"{name}: {counted(count, 'image')} left out, since the picture or patient is also in another set."
+            )
+        if count := about.get("ids_in_other_sets"):
+            sentences.append(f"{name}: {describe_equal_ids(count)}")
+        if sets[MAIN]["has_patients"] and not about["has_patients"] and name != MONITOR:
+            sentences.append(
+                f"{name}: its patients are not known, so it could not be checked for patients of the main set."
+            )
+    return sentences
 
 
 def audit_sentences(audit: dict[str, Any]) -> list[str]:

@@ -83,6 +83,8 @@ def _backbones(folder: FinishedRun) -> Iterator[str]:
     if PRETRAIN in record.audit["sets"]:
         images = record.audit["sets"][PRETRAIN]["images"]
         yield f"Each backbone was first trained on {images:,} images of another set, none shared with a scored set."
+        if doubtful := record.audit["sets"][PRETRAIN].get("ids_in_other_sets"):
+            yield f"Of that set's patient ids, {doubtful:,} also occur in a scored set."
     alike: dict[tuple, list[Schedule]] = defaultdict(list)
     for fit in record.fits:
         schedule = fit.schedule
@@ -139,7 +141,11 @@ def _choices(folder: FinishedRun) -> Iterator[str]:
     if facts["trials"] > 1:
         yield f"Each strategy had {facts['trials']} trials, of which inner validation chose one in each fold."
     if len(facts["variants"]) > 1:
-        what = "data, split and preprocessing" if variant == BEST and folder.record.format > 1 else "settings"
+        what = (
+            "data, split, preprocessing and decision rule"
+            if variant == BEST and folder.record.format > 1
+            else "settings"
+        )
         yield f"These are the {what} of the first of {len(facts['variants'])} variants."
     if variant == BEST:
         yield "Inner validation chose among the variants within each outer fold."

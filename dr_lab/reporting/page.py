@@ -10,12 +10,10 @@ from dr_lab.analysis.views import DECISIONS
 from dr_lab.audit.augmented import describe_augmented
 from dr_lab.base.console import counted
 from dr_lab.config.experiment import BASELINE, MAIN
-from dr_lab.data.overlap import IN_ANOTHER_SET
-from dr_lab.data.sources.manifest import describe_equal_ids
 from dr_lab.data.splits import describe_untrained_copies
 from dr_lab.reporting import figures
 from dr_lab.reporting.answer import answer
-from dr_lab.reporting.findings import audit_sentences, shortcut_sheet
+from dr_lab.reporting.findings import audit_sentences, overlap_sentences, shortcut_sheet
 from dr_lab.reporting.html import render
 from dr_lab.reporting.methods import methods
 from dr_lab.reporting.sheets import Sheet
@@ -127,13 +125,8 @@ def _notices(folder: FinishedRun, cells: pd.DataFrame) -> list[str]:
         notices.append(
             "Patient ids are not known. If a patient has several images, scores flatter and intervals are too narrow."
         )
-    for name, about in record.audit["sets"].items():
-        if count := about["left_out"].get(IN_ANOTHER_SET):
-            notices.append(
-                f"{name}: {counted(count, 'image')} left out, since the picture or patient is also in another set."
-            )
-        if count := about.get("ids_in_other_sets"):
-            notices.append(f"{name}: {describe_equal_ids(count)}")
+    for variant, sets in {"": record.audit["sets"], **record.audit.get("other_variants", {})}.items():
+        notices += [f"{variant}, {text}" if variant else text for text in overlap_sentences(sets)]
     if record.skipped:
         notices.append(
             "Skipped: " + "; ".join(f"{name}, since {reason}" for name, reason in record.skipped.items()) + "."

@@ -17,9 +17,10 @@ from dr_lab.base import team
 from dr_lab.base.console import say
 from dr_lab.base.csvs import read_csv, write_csv
 from dr_lab.base.errors import DamagedFileError, DrLabError
-from dr_lab.base.inventory import RUN_INVENTORY, Inventory
+from dr_lab.base.inventory import RUN_INVENTORY, Inventory, is_run_folder
 from dr_lab.base.keys import digest, file_digest
 from dr_lab.config.experiment import Experiment
+from dr_lab.config.yaml_files import dump_experiment
 from dr_lab.run_folder import format_1
 from dr_lab.run_folder.folder import EARLIER, RunFolder
 from dr_lab.run_folder.records import FORMAT, RunRecord, SavedModel
@@ -50,10 +51,7 @@ class FinishedRun(RunFolder):
 
     @cached_property
     def inventory(self) -> Inventory:
-        inventory = Inventory(self.path / RUN_INVENTORY)
-        if "run.json" not in inventory.files and self._format == 1:
-            inventory.add(self._usual_files())
-        return inventory
+        return Inventory(self.path / RUN_INVENTORY)
 
     @cached_property
     def _format(self) -> int | None:
@@ -76,14 +74,16 @@ class FinishedRun(RunFolder):
         path, files = self.path / name, self.inventory.files
         if self._format and self._format > FORMAT:
             raise DrLabError(f"{self.path} was written by a newer dr-lab (format {self._format}). Upgrade.")
-        if "run.json" not in files:
+        if "run.json" not in files and not (self._format == 1 and is_run_folder(self.path)):
             if not (self.path / "run.json").is_file():
                 raise DrLabError(
                     f"{self.path} has no run.json, so it is no finished run. `dr-lab run` makes or finishes one."
                 )
             raise DamagedFileError(self.inventory.path if self._format else self.path / "run.json")
-        if name in files and path.is_file() and digest(content := path.read_bytes()) == files[name].digest:
-            return content
+        if path.is_file():
+            content = path.read_bytes()
+            if digest(content) == files[name].digest if name in files else self._format == 1:
+                return content
         raise self.damaged(name)
 
     def damaged(self, name: str) -> DamagedFileError:
@@ -136,7 +136,7 @@ class FinishedRun(RunFolder):
             safe_open(path, "numpy")
         except (SafetensorError, OSError):
             raise DamagedFileError(path, mend) from None
-        if self.record.format > 1 and file_digest(path) != self.record.weights[key]:
+        if format_1.ends_in_zeros(path) if self._format == 1 else file_digest(path) != self.record.weights[key]:
             raise DamagedFileError(path, mend)
         return path
 
@@ -150,10 +150,19 @@ class FinishedRun(RunFolder):
     def set_results_aside(self) -> None:
         """Results that are about to be replaced become a run folder of their own, which shares this one's weights."""
         inventory = self.inventory
-        names = self.result_files if "run.json" in inventory.files else self._usual_files()
+        names = self.result_files
+        if "run.json" not in inventory.files and any(
+            (self.path / name).exists() for name in ("run.json", "models.json")
+        ):
+            names = list(dict.fromkeys([*names, *self._usual_files()]))
         present = [name for name in names if (self.path / name).exists()]
         if all(name.startswith("audit/") for name in present):  # `inspect` alone has been here
             return
+        config = None
+        if "config.yaml" in inventory.files and not inventory.is_intact("config.yaml"):
+            with contextlib.suppress(DrLabError):  # an edited copy describes the next run, not these results
+                config = dump_experiment(self.experiment)
+                present = [name for name in present if name != "config.yaml"]
         written = max((self.path / name).stat().st_mtime for name in present)
         date = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(written))
         dates = itertools.chain([date], (f"{date}_{number}" for number in itertools.count(1)))
@@ -165,5 +174,7 @@ class FinishedRun(RunFolder):
         for name in present:
             (kept.folder / name).parent.mkdir(exist_ok=True)
             (self.path / name).rename(kept.folder / name)
+        if config:
+            kept.write_text("config.yaml", config)
         inventory.save()
         say(f"The results that were here are now in {kept.folder}")

@@ -21,6 +21,10 @@ class RunFolder:
         """A run writes names such as config.yaml and figures/, which a folder of the user's may have too."""
         if self.path.is_file() or (any(self.path.glob("[!.]*")) and not is_run_folder(self.path)):
             raise DrLabError(f"output: {self.path} holds other files. Name a new or empty folder.")
+        if self._weights_folder.parent != self.path:
+            raise DrLabError(
+                f"output: {self.path} holds an earlier run's results, which stay as they are. Name another."
+            )
 
     def work(self, *parts: str) -> Path:
         """Locks, checkpoints and logs: nothing here is a result."""

@@ -1,6 +1,7 @@
 """Opens run folders of format 1, which dr-lab 0.1.0 and 0.2.0 wrote. They have no checksums."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -65,6 +66,14 @@ def report_parts(folder: Path) -> list[str]:
     ]
 
 
+def ends_in_zeros(weights: Path) -> bool:
+    """As a file does whose copying stopped after its space was set aside."""
+    with weights.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - 65_536, 0))
+        return not any(file.read())
+
+
 def cut_table(record: RunRecord, models: list[SavedModel], table: Callable[[str], pd.DataFrame]) -> str | None:
     """A CSV file that was cut at a line's end still parses, so its rows are counted against the other files."""
     cells, history, scored = (table(f"{name}.csv") for name in ("cells", "history", "predictions"))
@@ -78,13 +87,14 @@ def cut_table(record: RunRecord, models: list[SavedModel], table: Callable[[str]
     counts = {key: n for one in tables for key, n in one.groupby([*CELL, "set"], observed=True).size().items()}
     sizes = {name: about["images"] for name, about in record.audit["sets"].items()}
     totals = {record.facts["variants"][0]: sizes[MAIN]}  # the audit is of a sweep's first variant
+    set_aside = [] if TEST in sizes else [TEST]  # an external set may have that name
     how = record.experiment.inference.folds
     for model in models:
         cell = tuple(getattr(model, name) for name in CELL)
-        total = sum(counts.get((*cell, name), 0) for name in (TRAINING, VALIDATION, HELD_OUT, TEST))
+        total = sum(counts.get((*cell, name), 0) for name in (TRAINING, VALIDATION, HELD_OUT, *set_aside))
         if total != totals.setdefault(model.variant, total):
             return "predictions.csv"
-        for name in () if record.experiment.sweep else (TEST, *record.experiment.external):
+        for name in () if record.experiment.sweep else (*set_aside, *record.experiment.external):
             expected = sizes.get(name, record.facts["test_images"])
             keys = [(*cell, name), *([(*cell[:-1], -1, f"{name}:{how}")] if how else [])]
             if any(counts.get(key, 0) != expected for key in keys):

@@ -4,8 +4,10 @@ A user cannot be asked to raise a version number, so their source stands for it:
 modules that it imports. Comments, docstrings and layout do not count.
 """
 
+import argparse
 import ast
 import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -13,8 +15,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path
-from types import CodeType
+from pathlib import Path, PurePath
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from dr_lab.base.errors import DrLabError
@@ -53,6 +55,7 @@ def load_plugin(plugin: str) -> None:
         if _PluginLoader not in sys.meta_path:
             sys.meta_path.insert(0, _PluginLoader)
         importlib.import_module(name)
+        _LOADED.update(_sources(name, plugin if is_file else _file_of(name)))  # it may have added to sys.path
     except DrLabError:
         raise
     except Exception as error:  # the user's own code
@@ -147,11 +150,26 @@ def live_version(value: Any, seen: tuple[Any, ...] = ()) -> Any:
         return live_version(sorted(value.items(), key=lambda item: str(item[0])), seen)
     if isinstance(value, list | tuple):
         return [live_version(item, seen) for item in value]
-    if isinstance(value, staticmethod | classmethod):
-        return live_version(value.__func__, seen)
+    if isinstance(value, set | frozenset):
+        return sorted(key_of(live_version(item, seen)) for item in value)
+    if isinstance(value, functools.partial):
+        return live_version([value.func, value.args, value.keywords], seen)
+    if (
+        wrapped := getattr(value, "__wrapped__", None)
+        or getattr(value, "__func__", None)
+        or getattr(value, "fget", None)
+    ):
+        return live_version(wrapped, seen)
     if hasattr(value, "tolist"):
         return str(value.tolist())
-    return value if isinstance(value, int | float | str) else type(value).__name__
+    if isinstance(value, int | float | str | bytes | PurePath | range | None):
+        return repr(value)
+    # An object of the user's, such as a dataclass of settings. A library's own state, such as a logger's, is not.
+    is_plain = isinstance(value, SimpleNamespace | argparse.Namespace) or type(value).__module__ == "__main__"
+    kind = type(value)
+    if hasattr(value, "__dict__") and (is_plain or not _is_library(kind.__module__, _file_of(kind.__module__))):
+        return live_version([kind, vars(value)], seen)
+    return kind.__name__
 
 
 def _names(code: CodeType) -> list[str]:

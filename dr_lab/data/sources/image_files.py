@@ -32,8 +32,9 @@ def visible(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
 
 
 def _is_dr_labs(path: Path) -> bool:
-    """A run folder or cache entry that lies inside the data is no part of it."""
-    return path.is_dir() and (is_run_folder(path) or path.with_name(path.name + INVENTORY_SUFFIX).exists())
+    """A run folder, cache entry or table of predictions that lies inside the data is no part of it."""
+    has_inventory = any(path.with_name(f"{dot}{path.name[:200]}{INVENTORY_SUFFIX}").exists() for dot in ("", "."))
+    return has_inventory or (path.is_dir() and is_run_folder(path))
 
 
 def walk_images(root: Path) -> Iterator[str]:

@@ -34,6 +34,7 @@ class Nearby:
     @cached_property
     def tables(self) -> list[Path]:
         tables = [path for path in self.paths if path.suffix.lower() in TABLE_SUFFIXES and path.is_file()]
+        tables = [path for path in tables if "submission" not in path.name.lower()]  # predictions are no labels
         counts = Counter(len(path.parts) for path in tables)
         return [path for path in tables if counts[len(path.parts)] <= MOST_TABLES or path.parent == self.root]
 
@@ -66,7 +67,7 @@ class Nearby:
     def is_labelled(self, path: Path, layout: Layout = TABLE) -> bool:
         """Whether it names images and gives them labels. The predictions of a model are no labels."""
         top = self.top(path)
-        if not top or "submission" in path.name.lower() or top.header[:2] == ["image", "prediction"]:
+        if not top or top.header[:2] == ["image", "prediction"]:
             return False
         try:
             columns = columns_of(top, self._data, layout)

@@ -33,8 +33,10 @@ _IN_PATH = r"(?:^|[/_ -])((?:patient|subject|participant|person|sub)[ _-]?\d+)"
 _SIDES = r"left|right|od|os|l|r"
 _IN_NAME = rf"^(.+?)[ _-](?:{_SIDES})(?:[ _-]?eye)?(?:[ _-]?\d{{1,2}})?$|^(\d+)(?:{_SIDES})$|^(?:left|right)[ _-](.+)$"
 _PLACEHOLDER = re.compile(r"anon[a-z]*|de-?identified|removed|patient ?(id)?|x+|00+")
-_NO_ID = frozenset(
-    ("", "-", "--", ".", "?", "-1", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "unknown", "missing")
+# Also a spreadsheet's errors, a cell with no letter or digit, and the usual codes for a missing number.
+_NO_ID = re.compile(
+    r"n\W?a\W?|<na>|nan|nat|null|none|nil|unk|unknown|missing|not (available|known|given|recorded)|\\n"
+    r"|#(n/a|\w+(/0)?[!?])|[\W_]*|-(1|9+)(\.0)?"
 )
 _NUMBER = re.compile(r"\+?\d{1,30}([.,]0+|[.,]\d+e\+?\d{1,2})?")
 _THOUSANDS = re.compile(r"(?!\d+\.000$)[1-9]\d{0,2}([,. ])\d{3}(\1\d{3})*")
@@ -49,7 +51,7 @@ def patient_key(text: str) -> str:
     if _NUMBER.fullmatch(key):
         number = Decimal(key.replace(",", "."))
         return str(int(number)) if number == int(number) else key
-    return "" if key in _NO_ID or key.removesuffix(".0") in _NO_ID else key
+    return "" if _NO_ID.fullmatch(key) else key
 
 
 def is_rounded(text: str) -> bool:
