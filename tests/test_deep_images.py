@@ -45,8 +45,8 @@ def rewritten(content, change):
 @given(st.integers(0, 32768), st.integers(300, 4000), st.integers(0, 8))
 def test_an_offset_the_depth_and_a_marker_change_no_grey(offset, top, marker):
     values = (offset + RAMP * top).astype(np.uint16)
-    values[20 : 20 + marker, :marker] = 65535
-    assert np.abs(grey(png(values)) - 255 * RAMP)[values < 65535].max() < 3
+    values[20 : 20 + marker, :marker], values[20 : 20 + marker, marker : 2 * marker] = 65535, 65000
+    assert np.abs(grey(png(values)) - 255 * RAMP)[values < 65000].max() < 3
 
 
 def test_one_scale_serves_the_set_and_its_predictions(tmp_path):
@@ -87,6 +87,16 @@ def test_windows_are_those_of_pydicom(function):
 )
 def test_a_presentation_lut_inverts_once(tag, shape, is_inverted):
     assert np.abs(grey(dicom(VALUES, tag, PresentationLUTShape=shape)) - 255 * abs(is_inverted - RAMP)).max() < 1.5
+
+
+def test_a_lookup_table_and_an_enhanced_files_window_are_applied():
+    table, window, groups = pydicom.Dataset(), pydicom.Dataset(), pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [4096, 0, 8])
+    table.add_new("LUTData", "US", (np.arange(4096) // 16).tolist())
+    assert (grey(dicom(VALUES, VOILUTSequence=[table])) == VALUES // 16).all()
+    window.WindowCenter, window.WindowWidth, groups.FrameVOILUTSequence = 500, 1000, [window]
+    enhanced = dicom(VALUES, SharedFunctionalGroupsSequence=[groups])
+    assert (grey(enhanced) == grey(dicom(VALUES, WindowCenter=500, WindowWidth=1000))).all()
 
 
 def test_an_identity_rescale_leaves_8_bits_alone():
@@ -147,9 +157,10 @@ def test_compressed_files_are_decoded_or_named(syntax, encode):
         tiff((255.5 - RAMP * 255).astype(np.uint8), photometric="miniswhite"),
         tiff(np.stack([VALUES] * 3), photometric="rgb", planarconfig="separate"),
         bytes(imagecodecs.jpeg8_encode(VALUES, level=100, bitspersample=12)),
+        bytes(imagecodecs.jpeg8_encode((RAMP * 255 + 0.5).astype(np.uint8), lossless=True)),
         cv2.imencode(".pgm", VALUES)[1].tobytes(),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_other_deep_files_keep_their_grey_levels(content):
     assert np.abs(grey(content) - 255 * RAMP).max() < 1.5

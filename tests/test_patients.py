@@ -97,6 +97,7 @@ def sizes(manifest):
         "{c}/sub-0{p}_slice{e}.png",
         "{c}/{p}_{side}.png",
         "{c}/{p}_{side}_jpg.rf.{p}{e}abc.png",
+        "{c}/RET00{p}_{side}_macula_aug{e}.png",
         "{c}/900000{p}{initial}.png",
     ],
 )
@@ -129,10 +130,20 @@ def test_patients_in_a_repeating_column_or_a_second_table(tmp_path, column, tabl
     assert sizes(read_set(tmp_path, group=column)) == [3] * 8
 
 
+def test_numbered_folders_are_patients_and_a_shared_start_is_pointed_out(tmp_path):
+    touch(tmp_path, *(f"idc/{8000 + p}/{c}/x.png" for p in range(9) for c in "01"))
+    assert sizes(read_set(tmp_path / "idc")) == [2] * 9
+    touch(tmp_path, *(f"oct/{p % 2}/CNV-{8000 + p}-{n}.png" for p in range(9) for n in "12"))
+    pattern = read_set(tmp_path / "oct").describe_patients().split("'")[1]
+    assert sizes(read_set(tmp_path / "oct", group_pattern=pattern)) == [2] * 9
+
+
 def test_a_patient_counts_before_a_lesion_and_pairs_of_eyes_may_have_a_table_of_their_own(tmp_path):
     touch(tmp_path, *(f"{name}.png" for name in "abcd"))
     (tmp_path / "labels.csv").write_text("image,label,lesion_id,patient_id\na,0,1,1\nb,1,2,1\nc,0,3,1\nd,1,4,2\n")
     assert sizes(read_set(tmp_path)) == [1, 3]
+    (tmp_path / "labels.csv").write_text("image,label,patient_id\na,0,1\nb,1,1\nc,0,\nd,1,NA\n")
+    assert read_set(tmp_path, allow="no_patient").rows.patient.tolist() == ["1", "1", "c", "d"]
     (tmp_path / "labels.csv").write_text("image,label\na,0\nb,1\nc,0\nd,1\n")
     (tmp_path / "pairs.csv").write_text("left;right\na.png;d.png\nc.png;b.png\n")
     assert read_set(tmp_path).rows.groupby("patient").image.agg("".join).tolist() == ["ad", "bc"]

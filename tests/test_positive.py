@@ -32,6 +32,10 @@ def read(root, labels, column="label", **settings):
         (["malignant"], ["benign", "normal"]),
         (["glioma", "meningioma"], ["notumor"]),
         (["MildDemented", "VeryMildDemented"], ["NonDemented"]),
+        (["Mild Dementia", "Moderate Dementia"], ["Non Demented"]),
+        (["CT_COVID"], ["CT_NonCOVID"]),
+        (["covid", "no_covid_pneumonia"], ["normal"]),
+        (["Mild Impairment"], ["No Impairment"]),
         (["1 - Mild", "nodule", "non-proliferative"], ["0 - No_DR"]),
         (["COVID", "Non-COVID"], ["Normal lungs"]),
         (["Lung Opacity", "No Lung Opacity / Not Normal"], ["Normal"]),
@@ -49,7 +53,17 @@ def test_no_finding_is_health_also_when_it_is_the_finding_asked_for(tmp_path):
 
 
 def test_one_in_a_column_called_normal_is_health(tmp_path):
-    assert read(tmp_path, ["0", "1"], column="normal").positive == ("0",)
+    assert read(tmp_path, ["0", "1"], column="is_normal").positive == ("0",)
+    with pytest.raises(DrLabError, match="Which class"):
+        read(tmp_path, ["0", "1"], column="Non-Glaucoma")
+
+
+def test_a_doubtful_third_class_is_not_taken_for_disease(tmp_path):
+    assert not read(tmp_path, ["yes", "no", "pred"]).positive
+    assert not read(tmp_path, ["benign", "benign_without_callback", "malignant"]).positive
+    for labels in (["0", "1", "-1"], ["normal", "ill", "Unlabeled"]):
+        with pytest.raises(DrLabError, match=f"has '{labels[2]}'"):
+            read(tmp_path, labels)
 
 
 @pytest.mark.parametrize("labels", [["all", "hem"], ["1", "2"], ["benign", "normal"]])

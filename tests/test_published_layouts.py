@@ -39,7 +39,7 @@ def test_a_table_for_each_part_whose_files_are_numbered_alike(tmp_path, name, fo
     assert files_of(manifest, tmp_path) == expected
     assert manifest.rows.part.value_counts().to_dict() == {"train": 4, "val": 4, "test": 4}
     two = read_set(tmp_path, labels=[name.format("train"), name.format("test")])
-    assert len(two.rows) == 8 and f"seem to hold labels: {name.format('valid')}." in two.describe()
+    assert len(two.rows) == 8 and f"may hold labels: {name.format('valid')}." in two.describe()
 
     (tmp_path / folder.format("test") / "3.png").unlink()
     with pytest.raises(DrLabError, match="not found"):  # and is not taken from another part
@@ -53,6 +53,22 @@ def test_a_test_table_with_no_labels_and_a_sample_submission_are_not_read(tmp_pa
     touch(tmp_path, "train/a.png", "train/b.png", "test/c.png")
     manifest = read_set(tmp_path)
     assert counts(manifest) == {"0": 1, "1": 1} and not manifest.notes
+
+
+def test_placeholder_labels_and_one_parts_table_are_not_taken_for_the_truth(tmp_path):
+    touch(tmp_path, *(f"{part}/{c}/{part}{c}.png" for part in ("train", "test") for c in "01"))
+    table(tmp_path / "test.csv", "image,label", "test0,0", "test1,0")
+    assert counts(read_set(tmp_path)) == {"0": 2, "1": 2}
+    table(tmp_path / "train.csv", "image,label", "train0,0", "train1,1")
+    manifest = read_set(tmp_path)
+    assert counts(manifest) == {"0": 1, "1": 1} and "test.csv" in manifest.notes[0] and len(manifest.left_out) == 2
+
+
+def test_a_folder_that_is_in_the_way_can_be_left_out(tmp_path):
+    touch(tmp_path, *(f"imgs/{name}/{name}.png" for name in ("health", "tb", "test")))
+    with pytest.raises(DrLabError, match=r"data\.exclude='\*NAME/\*'"):
+        read_set(tmp_path)
+    assert counts(read_set(tmp_path, exclude="*test/*")) == {"health": 1, "tb": 1}
 
 
 def test_repeated_rows_are_one_image_if_they_agree(tmp_path):

@@ -1,4 +1,4 @@
-"""A run folder of format 1, on synthetic images, keeps opening. Never regenerate it; add a newer one beside it."""
+"""A run folder of each format, on synthetic images, keeps opening. Never regenerate one; add a newer one beside it."""
 
 import json
 import shutil
@@ -30,23 +30,31 @@ def write_backbone(path):
 
 @pytest.fixture
 def run(tmp_path):
+    """Of format 1, which has no checksums."""
     return FinishedRun(shutil.copytree(SAVED, tmp_path / "run"))
 
 
-def test_its_report_is_rebuilt(run):
+@pytest.fixture(params=[SAVED, SAVED.with_name("saved_run_2")], ids=["format 1", "format 2"])
+def any_run(request, tmp_path):
+    return FinishedRun(shutil.copytree(request.param, tmp_path / "run"))
+
+
+def test_its_report_is_rebuilt(any_run):
+    run = any_run
     summary = dr_lab.report(run.path).summary.query(
         "set == 'held_out' and metric == 'accuracy' and decision == 'tuned'"
     )
-    saved = pd.read_csv(SAVED / "predictions.csv")
+    saved = pd.read_csv(run.path / "predictions.csv")
     right = (saved.label == saved.tuned).groupby(saved.strategy).mean()
     assert summary.set_index("strategy").value.to_dict() == pytest.approx(right.to_dict())
 
 
-def test_its_models_predict_what_they_did(run, tmp_path):
+def test_its_models_predict_what_they_did(any_run, tmp_path):
+    run = any_run
     write_backbone(run.weights(networks_in(run.models[0].model)[0].backbone))
     images = write_dataset(tmp_path / "data", COUNTS) / "images"
     dr_lab.report(run.path)
-    for strategy, saved in pd.read_csv(SAVED / "predictions.csv").groupby("strategy"):
+    for strategy, saved in pd.read_csv(run.path / "predictions.csv").groupby("strategy"):
         again = dr_lab.predict(run.path, [images / f"{image}.png" for image in saved.image], strategy=strategy)
         assert probabilities(again) == pytest.approx(probabilities(saved), abs=1e-3)
 

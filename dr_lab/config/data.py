@@ -52,7 +52,7 @@ class Data(Section):
     ignore: Many[Text] = Field(default_factory=list)
     exclude: Many[Text] = Field(default_factory=list)
     skip_broken: bool = False
-    allow: Many[Literal["masks", "blank"]] = Field(default_factory=list)
+    allow: Many[Literal["masks", "blank", "no_patient"]] = Field(default_factory=list)
     duplicates: Literal["near", "exact"] = "near"
     same_patients: bool | None = None  # of another set: whether an id means the same person as in `data`
 

@@ -16,7 +16,7 @@ from dr_lab.data.overlap import shares_patients
 from dr_lab.data.sources.labels import label_key, pick
 from dr_lab.data.sources.manifest import Manifest, read_labels, unlabelled
 from dr_lab.data.sources.matching import find_files
-from dr_lab.data.sources.patients import patients_in_headers
+from dr_lab.data.sources.patients import patients_in_headers, patients_in_paths
 
 StandsFor = dict[str, tuple[str, ...]]  # for a set with two labels, the classes that its positive one covers
 
@@ -33,7 +33,7 @@ def read_sets(experiment: Experiment, faults: Faults, files: ImageFiles) -> tupl
             read, data = partial(read, fewest_classes=1), data.model_copy(update={"ordinal": False})
         manifest = manifests[name] = _read_grouped(name, data, experiment.data, faults, read)
         find_files(manifest, data, faults, files)
-        _use_dicom_headers(manifest, data, files, like)
+        _find_patients_in_files(manifest, data, files, like)
         if isinstance(data, External):
             if covered := _in_classes_of_model(name, manifest, data, manifests[MAIN].classes):
                 stands_for[name] = covered
@@ -68,10 +68,12 @@ def _read_grouped(name: str, data: Data, main: Data, faults: Faults, read: parti
     return read(data, faults)
 
 
-def _use_dicom_headers(manifest: Manifest, data: Data, files: ImageFiles, like: str | None) -> None:
-    """Unless other evidence has joined more images: a header may name the study, and a column the patient."""
-    if data.group or data.group_pattern:
+def _find_patients_in_files(manifest: Manifest, data: Data, files: ImageFiles, like: str | None) -> None:
+    if data.group or data.group_pattern or manifest.rows.empty:
         return
+    if not manifest.patients:
+        manifest.set_patients(patients_in_paths(manifest.rows.path, manifest.rows.target, like))
+    # DICOM headers count unless other evidence has joined more images: they may name the study, not the patient.
     ids = [text.decode(errors="ignore") for text in files.describe(manifest.rows.path.tolist())["patient"]]
     found = patients_in_headers(pd.Series(ids, manifest.rows.index, dtype=str), like) if any(ids) else None
     if found and (
@@ -84,7 +86,8 @@ def _ask_for_positive(manifest: Manifest, faults: Faults) -> None:
     classes = manifest.classes
     for name, count in zip(classes.names, classes.count(manifest.rows.target.to_numpy()), strict=True):
         faults.add(
-            "Which class is the disease? Sensitivity and PPV are about it, and the names do not say. Choose one",
+            "Which class is the disease? Sensitivity and PPV are about it, and the names do not say. "
+            "If these are not the classes, set data.labels, data.label or data.class_level. Otherwise choose one",
             f"data.positive={name} ({count:,} images)",
         )
 

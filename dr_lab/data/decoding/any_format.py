@@ -48,7 +48,7 @@ def read_header(content: bytes) -> Header:
 def _read(content: bytes, least_side: int | None, as_in_format_1: bool = False) -> tuple[Raster, int, int]:
     raster = None
     if dicom.is_dicom(content):
-        with dicom.opened(content) as file:
+        with dicom.opened(content, complete=not as_in_format_1) as file:
             raster = (dicom_by_bit_depth if as_in_format_1 else dicom.read_dicom)(file)
     elif is_tiff(content) and not as_in_format_1:
         raster = read_tiff(content)

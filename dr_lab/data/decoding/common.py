@@ -25,12 +25,12 @@ def is_surely_8_bit(content: bytes) -> bool:
 
 
 def _deep_jpeg(content: bytes) -> tuple[int, int] | None:
-    """The width and height of a JPEG with more than 8 bits, which neither Pillow nor OpenCV opens."""
+    """The width and height of a lossless JPEG or one with more than 8 bits, which neither Pillow nor OpenCV opens."""
     place = 2
     while content.startswith(b"\xff\xd8") and content[place : place + 1] == b"\xff" and place + 9 < len(content):
         if content[place + 1] in (0xC0, 0xC1, 0xC2, 0xC3):  # the frame's header
             height, width = (int.from_bytes(content[start : start + 2]) for start in (place + 5, place + 7))
-            return (width, height) if content[place + 4] > 8 else None
+            return (width, height) if content[place + 4] > 8 or content[place + 1] == 0xC3 else None
         place += 2 + int.from_bytes(content[place + 2 : place + 4])
     return None
 
@@ -57,6 +57,8 @@ def read_common(content: bytes, least_side: int | None) -> tuple[Raster, int, in
     except cv2.error:
         decoded = None
     if decoded is None:
+        if kind in ("TIFF", "JPEG2000"):
+            raise UnreadableImageError(f"a {kind} file of a kind that dr-lab cannot decode, or not whole")
         raise UnreadableImageError(f"a truncated or damaged {kind} file")
     if (decoded.shape[1] > decoded.shape[0]) != (width > height):  # turned by its EXIF tag
         width, height = height, width

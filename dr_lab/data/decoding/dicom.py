@@ -19,32 +19,47 @@ warnings.filterwarnings("ignore", module="pydicom")  # its remarks on a header n
 
 def is_dicom(content: bytes) -> bool:
     """With no preamble, a file starts with a tag of the group 2 or 8."""
-    return content[128:132] == b"DICM" or content[:2] in (b"\x02\x00", b"\x08\x00") or content[:4] == b"DICM"
+    return (
+        content[128:132] == b"DICM" or content[:2] in (b"\x02\x00", b"\x08\x00", b"\x00\x08") or content[:4] == b"DICM"
+    )
 
 
 @contextlib.contextmanager
-def opened(content: bytes) -> Iterator[Any]:
+def opened(content: bytes, complete: bool = True) -> Iterator[Any]:
     import pydicom
 
     try:
         content = bytes(128) + content if content[:4] == b"DICM" and content[128:132] != b"DICM" else content
         file = pydicom.dcmread(io.BytesIO(content), force=True)
         if "TransferSyntaxUID" not in file.file_meta:
-            is_implicit = file.original_encoding[0]
-            syntaxes = pydicom.uid.ExplicitVRLittleEndian, pydicom.uid.ImplicitVRLittleEndian
-            file.file_meta.TransferSyntaxUID = syntaxes[bool(is_implicit)]
+            is_implicit, is_little_endian = file.original_encoding
+            explicit = pydicom.uid.ExplicitVRLittleEndian if is_little_endian else pydicom.uid.ExplicitVRBigEndian
+            file.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian if is_implicit else explicit
         if "Rows" not in file:
             raise UnreadableImageError("a DICOM file that holds no image, such as a report")
         check_size(file.Columns, file.Rows)
         if int(file.get("NumberOfFrames") or 1) > 1:
             raise UnreadableImageError("a DICOM file with several frames, and dr-lab takes single images")
+        if complete:
+            _complete(file)
         yield file
     except UnreadableImageError:
         raise
     except Exception as error:  # pydicom and its codecs share no error class
         raise UnreadableImageError(
-            f"a truncated or damaged DICOM file ({' '.join(str(error).split())[:200]})"
+            f"a DICOM file that cannot be decoded ({' '.join(str(error).split())[:200]})"
         ) from None
+
+
+def _complete(file: Any) -> None:
+    """Puts at the top what an enhanced file keeps in groups, and fills in what scanners leave out."""
+    for groups in (*file.get("SharedFunctionalGroupsSequence", ()), *file.get("PerFrameFunctionalGroupsSequence", ())):
+        for item in (*groups.get("PixelValueTransformationSequence", ()), *groups.get("FrameVOILUTSequence", ())):
+            file.update(item)
+    if "RescaleSlope" in file or "RescaleIntercept" in file:
+        file.RescaleSlope, file.RescaleIntercept = file.get("RescaleSlope") or 1, file.get("RescaleIntercept") or 0
+    if file.SamplesPerPixel == 3 and file.get("PlanarConfiguration") is None:
+        file.PlanarConfiguration = 0
 
 
 def has_own_scale(file: Any) -> bool:
@@ -81,7 +96,7 @@ def stored_values(file: Any) -> np.ndarray:
 
 
 def read_dicom(file: Any) -> Raster:
-    from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi
+    from pydicom.pixels import apply_color_lut, apply_modality_lut
 
     stored = stored_values(file)
     if file.PhotometricInterpretation == "PALETTE COLOR":
@@ -101,8 +116,14 @@ def read_dicom(file: Any) -> Raster:
         if function == "SIGMOID":
             values, window = expit(4 * (values - centre) / width), (0, 1)
     elif file.get("VOILUTSequence"):
-        values = apply_voi(values.round().astype(np.int32), file)
-        window = 0, 2 ** int(file.VOILUTSequence[0].LUTDescriptor[2]) - 1
+        # Not pydicom's, whose index wraps around in a table of 8 bits.
+        item = file.VOILUTSequence[0]
+        data, (count, first, _) = item.LUTData, item.LUTDescriptor
+        table = (
+            np.frombuffer(data, "u1" if len(data) == count else "<u2") if isinstance(data, bytes) else np.array(data)
+        )
+        values = table[(values.round().astype(int) - first).clip(0, len(table) - 1)]
+        window = 0, float(table.max())
     elif values.dtype == np.uint8:
         window = 0, 255
     if (padding := file.get("PixelPaddingValue")) is not None:

@@ -31,18 +31,19 @@ class Raster:
         return self.window is None and self.values.dtype != np.uint8
 
     def usual_range(self) -> Range | None:
-        """Without the darkest and brightest value, which a border or a burnt-in marker has, and a few more."""
+        """Without a border or a burnt-in marker, which lie at its ends or beyond a wide gap."""
         values = self.values.ravel()
         values = values[:: max(len(values) // SAMPLE, 1) | 1].astype(float)
         values = values[np.isfinite(values)]
         if not len(values):
             return None
-        for keep in (lambda v: v < v.max(), lambda v: v > v.min()):
-            inner = values[keep(values)]
-            values = inner if len(inner) and inner.min() < inner.max() else values
-        low, high = np.percentile(values, (0.1, 99.9))
-        # A marker that is smooth at its edges lies far above all of the anatomy.
-        bulk = np.percentile(values, 98)
+        levels = np.unique(values)
+        while len(levels) > 10 and (gaps := np.diff(levels)).max() > gaps.sum() / 2:
+            levels = max(np.split(levels, [gaps.argmax() + 1]), key=len)  # the anatomy has more levels than a marker
+        levels = levels[1:-1] if len(levels) > 10 else levels
+        values = values[(values >= levels[0]) & (values <= levels[-1])]
+        low, high, bulk = np.percentile(values, (0.1, 99.9, 98))
+        # A marker that is smooth at its edges leaves no gap, but lies far above nearly all of the anatomy.
         return float(low), float(min(high, bulk + 4 * (bulk - low)) if bulk > low else high)
 
     def rgb(self, scale: Range | None) -> np.ndarray:

@@ -33,6 +33,8 @@ def read_tiff(content: bytes) -> Raster | None:
             if (pages := max(pages, page.imagedepth, (file.imagej_metadata or {}).get("images", 1))) > 1:
                 raise UnreadableImageError(f"a TIFF file with {pages} pages, and dr-lab takes single images")
             is_grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+            if page.photometric == PHOTOMETRIC.PALETTE and page.bitspersample > 8:
+                return Raster(np.asarray(page.colormap).T[page.asarray()], (0, 65535))
             if not is_grey and page.photometric != PHOTOMETRIC.RGB:
                 return None
             if page.samplesperpixel > 4:

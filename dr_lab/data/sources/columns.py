@@ -51,6 +51,7 @@ def columns_of(table: Table, data: Data, layout: Layout) -> Columns:
     one_hot = bool(
         images and (layout.one_hot or not labels) and not data.label and len(flag_columns(table, images)) > 1
     )
+    one_hot = one_hot and not any(_twin(table, name) for name in flag_columns(table, images))  # each eye's grade
     if one_hot and labels != data.findings:
         return Columns(images, list(flag_columns(table, images)), one_hot=True)
     others = [name for name in table.header if name and normal_column(name) not in map(normal_column, images)]

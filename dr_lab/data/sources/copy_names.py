@@ -21,6 +21,12 @@ def published_name(stem: str) -> str:
     return stem
 
 
+def name_without_marks(stem: str) -> str:
+    """Also without a mark such as `_aug2` at its end."""
+    found = _SUFFIX.fullmatch(name := published_name(stem))
+    return found[1] if found else name
+
+
 def _possible_sources(stem: str) -> list[str]:
     """Empty for a name that does not look like a copy's."""
     if found := _AUGMENTOR.fullmatch(stem) or _SUFFIX.fullmatch(stem):

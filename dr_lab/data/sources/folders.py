@@ -1,5 +1,6 @@
 """Reads a folder for each class, which may lie under parts, folds or patients, with masks beside the images."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -9,7 +10,7 @@ import pandas as pd
 from dr_lab.base.errors import DrLabError
 from dr_lab.config.data import Data
 from dr_lab.data.files import ImageFiles
-from dr_lab.data.sources.image_files import bare_id, walk_images
+from dr_lab.data.sources.image_files import EXCLUDED, bare_id, matching_ids, walk_images
 from dr_lab.data.sources.positive import means_health
 from dr_lab.data.sources.tables import normal
 from dr_lab.data.sources.words import ROLES, role_of
@@ -28,13 +29,16 @@ File = tuple[str, ...]  # the names in a path
 
 def folder_rows(root: Path, data: Data, files: ImageFiles) -> pd.DataFrame:
     """With image, label, part, where, path, and left_out for a file that is no image of its own."""
-    for key in ("image", "label", "findings", "group", "split"):
-        if getattr(data, key) not in (None, "none"):
+    for key in ("image", "label", "findings"):
+        if getattr(data, key):
             raise DrLabError(f"data.{key} names a column, but {root} has no label table. Set data.labels.")
     every = [tuple(file.split("/")) for file in walk_images(root)]
     if not every:
         raise DrLabError(f"{root} holds no images. Check data.root.")
     reasons = {} if "masks" in data.allow else dict.fromkeys(_masks(every), MASK)
+    for pattern in (name for name in data.exclude if "*" in name):  # a whole folder may be in the way
+        files_by_id = {bare_id("/".join(file)): file for file in every}
+        reasons |= {files_by_id[image]: EXCLUDED for image in matching_ids(files_by_id, pattern)}
     reasons |= dict.fromkeys(_twins([file for file in every if file not in reasons], root, files), TWIN)
     kept = [file for file in every if file not in reasons]
     level = data.class_level - 1 if data.class_level else _class_level(kept, root)
@@ -64,7 +68,8 @@ def in_mask_folder(file: str) -> bool:
 def _masks(files: list[File]) -> list[File]:
     """In a folder of masks, or named after another file."""
     stems = {bare_id(file[-1]) for file in files}
-    folders = {above for above in {file[:-1] for file in files} if in_mask_folder("/".join((*above, "")))}
+    above_all = len(Path(os.path.commonpath(["/".join(file[:-1]) for file in files])).parts)
+    folders = {above for above in {x[:-1] for x in files} if in_mask_folder("/".join((*above[above_all:], "")))}
 
     def is_mask(file: File) -> bool:
         named = _MASK_NAME.fullmatch(bare_id(file[-1]))
@@ -98,12 +103,14 @@ def _class_level(files: list[File], root: Path, level: int = 0) -> int:
     if exact and not are_parts:
         raise DrLabError(
             f"{root} has {', '.join(sorted(set(names) - set(exact)))} beside train, val or test folders. "
-            "Set data.images to the folder that holds only classes, or only parts."
+            "Set data.images to a folder that holds only classes or only parts, "
+            "or leave a folder out with data.exclude='*NAME/*'."
         )
     has_subfolders = any(own - {""} for own in below.values())
     if names and (are_parts or (len(names) == 1 and has_subfolders)):
         return _class_level(files, root, level + 1)
-    if len(names) > 1 and all(map(_NO_CLASS.fullmatch, names)):
+    are_ids = len(names) > 3 and all(re.search(r"\d{3}", name) for name in names)
+    if len(names) > 1 and (are_ids or all(map(_NO_CLASS.fullmatch, names))):
         if has_subfolders:
             return _class_level(files, root, level + 1)
         raise DrLabError(
@@ -114,7 +121,8 @@ def _class_level(files: list[File], root: Path, level: int = 0) -> int:
         name for own in below.values() for name in own if name and name not in ROLES and not _NO_CLASS.fullmatch(name)
     )
     shared = sorted(name for name, count in uses.items() if count >= max(2, len(names) / 2))
-    if len(shared) > 1 and 2 * len(shared) >= len(uses) and not any(map(means_health, names)):
+    is_clear = any(map(means_health, names)) and all(re.search(r"\d|left|right", name) for name in shared)
+    if len(shared) > 1 and 2 * len(shared) >= len(uses) and not is_clear:
         raise DrLabError(
             f"In {root}, the folders {', '.join(names[:4])} hold the same subfolders, {', '.join(shared[:4])}. "
             f"Which are the classes? Set data.class_level={level + 1} for the first, or {level + 2} for the second."

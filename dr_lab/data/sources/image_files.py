@@ -1,8 +1,9 @@
 """Finds image files, and the file that an id in a table means."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from dr_lab.base.inventory import INVENTORY_SUFFIX, is_run_folder
 from dr_lab.data.sources.tables import IMAGE_SUFFIXES, TABLE_SUFFIXES, normal
 from dr_lab.data.sources.words import role_of
 
+EXCLUDED = "named in data.exclude"
 MAX_FILES = 2_000_000
 # Any other file is taken for an image, so that one with an odd name is read or refused, never passed over.
 _OTHER_SUFFIXES = frozenset(
@@ -73,6 +75,12 @@ def bare_id(name: str) -> str:
     name = normal(name.replace("\\", "/"))
     stem, suffix = _split_suffix(name)
     return bare_id(stem) if suffix in IMAGE_SUFFIXES else name  # a converted file may be a.dcm.png
+
+
+def matching_ids(ids: Iterable[str], pattern: str) -> set[str]:
+    """Of bare ids. Only `*` is special, since names hold brackets and question marks."""
+    matches = re.compile(".*".join(map(re.escape, re.split(r"\*+", bare_id(pattern))))).fullmatch
+    return set(filter(matches, ids))
 
 
 class ImageIndex:

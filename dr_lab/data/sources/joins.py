@@ -24,7 +24,8 @@ def named_column(listing: Listing, name: str) -> pd.Series:
         listing, lambda header: next((x for x in header if normal_column(x) == normal_column(name)), None)
     ):
         return joined[1]
-    source = " and ".join(map(str, listing.tables))
+    if not (source := " and ".join(map(str, listing.tables))):
+        raise DrLabError(f"{listing.nearby.root} has no table with its images and a column '{name}'. Set data.labels.")
     raise DrLabError(f"{source} has no column '{name}'. {suggestion(name, listing.other_columns.columns)}")
 
 

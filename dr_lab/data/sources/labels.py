@@ -15,7 +15,7 @@ from dr_lab.data.sources.positive import healthy_classes, means_health
 from dr_lab.data.sources.tables import normal, normal_column
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0{1,2}|[.,]?0*e\+?0+)?")
-_NO_ANSWER = ("?", "-", "na", "n/a", "#n/a", "nan", "null")
+_NO_ANSWER = ("?", "-", "na", "n/a", "#n/a", "nan", "null", "unlabeled", "unlabelled", "unknown", "todo")
 NO_CLASS = ("neither", "none of these")  # of a row of zeros, under two columns and under more
 
 
@@ -102,6 +102,7 @@ def _names(labels: pd.Series, data: Data, layout: Layout, ignored: set[str]) -> 
         for label, _ in sorted(Counter(labels).items(), key=lambda item: (-item[1], item[0])):
             spellings.setdefault(label_key(label), label_key(label) if _is_number(label) else label)
         found = [name for key, name in spellings.items() if key not in _NO_ANSWER]
+        found = ["0", "1"] if set(found) == {"-1", "0", "1"} else found  # -1 is usually `uncertain`
         numeric = sorted(filter(_is_number, found), key=float)
         # Among grades, a word such as `ungradable` is no class until the user says so.
         names = numeric if len(numeric) >= 2 and not data.map else sorted(found, key=normal)

@@ -47,12 +47,15 @@ def list_rows(data: Data, root: Path, files: ImageFiles, taken: Collection[Path]
     nearby = Nearby(root, data)
     free = [path for path in nearby.tables if path not in taken]
     listing = _recognise(data, nearby, free, files)
-    unread = [path for path in free if path not in listing.tables and nearby.is_labelled(path)]
+    unread = [
+        path
+        for path in free
+        if path not in listing.tables
+        and (nearby.is_labelled(path) or (not listing.tables and nearby.lists_images(path)))
+    ]
     if unread:
         names = ", ".join(path.relative_to(root).as_posix() for path in unread)
-        listing.notes.append(
-            f"Not read, though they seem to hold labels: {names}. data.labels names the tables to read."
-        )
+        listing.notes.append(f"Not read, though they may hold labels: {names}. data.labels names the tables to read.")
     return listing
 
 
@@ -89,7 +92,8 @@ def _own_tables(nearby: Nearby, free: list[Path], labelled: list[Path]) -> list[
     candidates = candidates or [path for path in in_root if path.suffix.lower() != ".txt"]
     roles = list(map(nearby.role_of, candidates))
     if all(roles) and len(set(roles)) == len(roles):
-        return candidates
+        # A test part's table alone does not speak for the rest, which may lie in a folder per class.
+        return [path for path in candidates if not nearby.has_placeholder_labels(path)] if "train" in roles else []
     whole = [path for path in candidates if path in in_root and path.suffix.lower() != ".txt"] or candidates
     return listed_or_empty(_only(nearby.root, whole, "data.labels"))
 
@@ -118,9 +122,8 @@ def _with_other_parts(found: Found, layout: Layout, data: Data, nearby: Nearby, 
     parts = [source.part or nearby.role_of(table.path) for source, table in found]
     others = [path for path in free if nearby.role_of(path) not in ("", *parts) and nearby.is_labelled(path, layout)]
     roles = list(map(nearby.role_of, others))
+    others = [path for path in others if not nearby.has_placeholder_labels(path, layout)]
     tables = [table for path in others if (table := _read_as(layout, path, data))]
-    if layout.label:  # a test table may hold a placeholder for every label
-        tables = [table for table in tables if len(set(table.column(layout.label))) > 1]
     if not (tables and all(parts)) or len(set(roles)) < len(roles):
         return found
     own = [(replace(source, part=part), table) for (source, table), part in zip(found, parts, strict=True)]
@@ -183,6 +186,8 @@ def _from_tables(layout: Layout, data: Data, found: Found, nearby: Nearby) -> Li
         notes += table.notes
     if len(found) > 1:
         notes.append(f"Tables: {', '.join(f'{table.path.name} ({source.part})' for source, table in found)}.")
+    if columns.one_hot and not layout.one_hot:
+        notes.append(f"The columns {', '.join(columns.labels)} are read as one for each class. If not, set data.label.")
     if len(columns.images) > 1 or (len(columns.labels) > 1 and not columns.one_hot):
         notes.append(
             f"Images are read from {' and '.join(columns.images)}, labels from {' and '.join(columns.labels)}."

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pandas as pd
@@ -13,12 +12,12 @@ from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.config.data import Data
 from dr_lab.data.files import ImageFiles
 from dr_lab.data.sources.download import fetch
-from dr_lab.data.sources.image_files import bare_id, walk_images
+from dr_lab.data.sources.image_files import EXCLUDED, bare_id, matching_ids, walk_images
 from dr_lab.data.sources.joins import named_column
 from dr_lab.data.sources.labels import assign_classes
 from dr_lab.data.sources.layouts import FOLDERS, Layout
 from dr_lab.data.sources.listing import list_rows
-from dr_lab.data.sources.patients import Patients, find_patients, is_rounded, patient_key
+from dr_lab.data.sources.patients import SHARED_START, Patients, find_patients, is_rounded, patient_key, shared_start
 from dr_lab.data.sources.synthetic import generate
 from dr_lab.data.sources.tables import normal
 from dr_lab.data.sources.words import ROLES
@@ -76,6 +75,11 @@ class Manifest:
         return "\n  ".join([text, *lines])
 
     def describe_patients(self) -> str:
+        if not self.patients and (start := shared_start(self.rows.image)):
+            return (
+                f"not known, but several names start with {start}. "
+                f"If such a start is the patient, set data.group_pattern='{SHARED_START}'"
+            )
         if not self.patients:
             return "not known (if some have several images, set data.group or data.group_pattern)"
         known = self.rows.patient_key.notna()
@@ -145,14 +149,11 @@ def unlabelled(folder: Path, classes: Classes) -> Manifest:
 
 def _excluded(rows: pd.DataFrame, exclude: list[str]) -> pd.Series:
     ids = rows.image.map(bare_id)
-    named = set(map(bare_id, exclude))
-    for pattern in (pattern for pattern in named - set(ids) if "*" in pattern):
-        if found := {image for image in ids if fnmatchcase(image, pattern.replace("[", "[[]"))}:
-            named = named - {pattern} | found
-    missing = named - set(ids)
-    if unknown := [name for name in exclude if bare_id(name) in missing]:
+    found = {name: matching_ids(ids, name) for name in exclude if "*" in name}
+    known = set(ids)
+    if unknown := [name for name in exclude if not (found.get(name) or bare_id(name) in known)]:
         raise DrLabError(f"data.exclude: no image has the id {', '.join(unknown)}.")
-    return pd.Series("", rows.index).mask(ids.isin(named), "named in data.exclude")
+    return pd.Series("", rows.index).mask(ids.isin(set(map(bare_id, exclude)).union(*found.values())), EXCLUDED)
 
 
 def _check_share_labelled(reasons: pd.Series, tables: list[Path], root: Path, faults: Faults) -> None:
@@ -168,10 +169,12 @@ def _check_cells(manifest: Manifest, data: Data, faults: Faults) -> None:
     rows, patients = manifest.rows, manifest.patients
     if patients:
         typed = rows.assign(typed=patients.ids).dropna(subset="typed")
-        for row in typed[typed.patient_key.isna() & patients.is_column].itertuples():
+        for row in typed[
+            typed.patient_key.isna() & (patients.is_column and "no_patient" not in data.allow)
+        ].itertuples():
             faults.add(
-                "Images with no patient id. Fill it in (if it is not known, with the image's own name), "
-                "or check data.group and data.group_pattern",
+                "Images with no patient id. Fill it in, or check data.group and data.group_pattern. "
+                "data.allow=no_patient takes each such image for a patient of its own",
                 f"{row.where}: {row.image}" + (f" has '{row.typed}'" if row.typed else ""),
             )
         for row in typed[typed.typed.map(is_rounded).astype(bool)].itertuples():

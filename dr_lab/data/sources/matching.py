@@ -6,9 +6,11 @@ from typing import Any
 
 from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.config.data import Data
+from dr_lab.config.section import listed_or_empty
 from dr_lab.data.files import ImageFiles
 from dr_lab.data.sources.folders import MASK, TWIN, in_mask_folder
 from dr_lab.data.sources.image_files import ImageIndex, bare_id
+from dr_lab.data.sources.layouts import TABLE
 from dr_lab.data.sources.manifest import Manifest
 
 
@@ -54,12 +56,18 @@ def find_files(manifest: Manifest, data: Data, faults: Faults, files: ImageFiles
 
     used = {path for found in matches.values() for path in found} - twins
     listed = {bare_id(image).rpartition("/")[2] for image, _ in manifest.left_out}
-    every = {f"{index.root}/{file}": file for index in dict.fromkeys(searched.values()) for file in index.files}
+    # A table that dr-lab chose itself must account for every image, also of the parts that it does not cover.
+    whole = [] if data.labels or data.part or manifest.layout != TABLE else [index_of(rows.folders.iloc[0][-1])]
+    indexes = dict.fromkeys([*searched.values(), *whole])
+    every = {f"{index.root}/{file}": file for index in indexes for file in index.files}
     manifest.left_out += [
         (file, TWIN if path in twins else MASK if in_mask_folder(file) else "file with no row in the table")
         for path, file in every.items()
         if path not in used and bare_id(file).rpartition("/")[2] not in listed
     ]
+    for name in listed_or_empty(data.image):
+        if any(index.find(name) for index in indexes):
+            faults.add("The table's first row is an image's, so its header is missing. Add one", name)
     _merge_repeats(manifest, data, faults)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from dr_lab.base.errors import DrLabError
 from dr_lab.config.data import Data
 from dr_lab.config.section import listed_or_empty
-from dr_lab.data.sources.columns import IMAGE_NAMES, columns_of, could_be_header
+from dr_lab.data.sources.columns import IMAGE_NAMES, columns_of, could_be_header, image_columns
 from dr_lab.data.sources.image_files import visible
 from dr_lab.data.sources.layouts import TABLE, Layout
 from dr_lab.data.sources.tables import TABLE_SUFFIXES, Table, is_image_name, normal_column, read_table
@@ -74,6 +74,21 @@ class Nearby:
             return all(map(top.has, columns.images)) and any(any(top.column(name)) for name in columns.labels)
         except DrLabError:  # its columns are in doubt
             return layout == TABLE and could_be_header(set(map(normal_column, top.header)), self._data)
+
+    def lists_images(self, path: Path) -> bool:
+        with contextlib.suppress(DrLabError):
+            return bool((top := self.top(path)) and len(top.header) > 1 and image_columns(top))
+        return True  # in several columns
+
+    def has_placeholder_labels(self, path: Path, layout: Layout = TABLE) -> bool:
+        """A challenge's test table often gives every image the same label."""
+        if self.role_of(path) != "test" or not self.is_labelled(path, layout):
+            return False
+        with contextlib.suppress(DrLabError):  # reading it as a label table will say what is wrong
+            table = self.read(path)
+            labels = map(table.column, columns_of(table, self._data, layout).labels)
+            return len(table.rows) > 1 and all(len(set(cells)) == 1 for cells in labels)
+        return False
 
 
 def _near_top(folder: Path, levels: int = LEVELS_SEARCHED) -> Iterator[Path]:

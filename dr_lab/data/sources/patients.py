@@ -1,15 +1,17 @@
 """Finds out whose each image is, from whatever evidence a data set holds."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 
 import pandas as pd
 
 from dr_lab.base.errors import DrLabError
 from dr_lab.config.data import Data
-from dr_lab.data.sources.copy_names import published_name
+from dr_lab.data.sources.copy_names import name_without_marks
 from dr_lab.data.sources.image_files import bare_id
 from dr_lab.data.sources.joins import joined_column, named_column, paired_rows
 from dr_lab.data.sources.listing import Listing
@@ -21,17 +23,23 @@ DICOM = "PatientID in the DICOM headers"
 FEWEST_PATIENTS = 4
 # A patient may have several lesions, so the first names that a table has are the ones that count.
 _COLUMNS = (
-    ("patient", "patient id", "patientid", "subject", "subject id", "subjectid"),
-    ("lesion id", "group"),
-    ("mrn", "patient number", "patient no", "patient name", "participant", "participant id", "case id", "person id"),
+    r"(patient|subject) ?(id)?",
+    r"lesion id|group",
+    r"mrn|(patient|subject) ?(number|num|no|nr|code|name|uid)|participant( id)?|(case|person) id",
 )
 _NOT_PEOPLE = re.compile(
     r"class|label|categ|grade|diag|target|find|site|cent|hosp|clinic|camera|device|scan|rad|read|rater|annot|doc"
     r"|fold|split|batch|set|view|sex|source|type|follow|visit|slice|frame"
 )
-_IN_PATH = r"(?:^|[/_ -])((?:patient|subject|participant|person|sub)[ _-]?\d+)"
+_IN_PATH = r"(?:^|[/_ -])((?:patient|subject|participant|person|sub)[ _(-]{0,2}\d+)"
 _SIDES = r"left|right|od|os|l|r"
-_IN_NAME = rf"^(.+?)[ _-](?:{_SIDES})(?:[ _-]?eye)?(?:[ _-]?\d{{1,2}})?$|^(\d+)(?:{_SIDES})$|^(?:left|right)[ _-](.+)$"
+_IN_NAME = (
+    rf"^(.*\d)[ _-]?(?:{_SIDES})(?:\d{{1,2}}|[ _-].+)?$"
+    rf"|^(.+?)[ _-](?:{_SIDES})(?:[ _-]?eye)?\d?$"
+    r"|^(?:left|right)[ _-](.+)$"
+)
+_NUMBERED_BATCH = r"(?:image|img|part|batch|fold|split|set|train|test|val|class|grade|stage|level|base)"
+SHARED_START = r"^(.*?\d[^_-]*)[_-]"
 _PLACEHOLDER = re.compile(r"anon[a-z]*|de-?identified|removed|patient ?(id)?|x+|00+")
 # Also a spreadsheet's errors, a cell with no letter or digit, and the usual codes for a missing number.
 _NO_ID = re.compile(
@@ -80,29 +88,45 @@ def find_patients(listing: Listing, data: Data, like: str | None = None) -> Pati
         return Patients(pd.Series([(m and m[1]) or "" for m in matches], rows.index), "the file names", is_column=True)
 
     header = [name for name in listing.other_columns if normal_column(name) != normal_column(data.split or "")]
-    if column := _patient_column(header, listing):
-        return Patients(listing.other_columns[column], f"the column '{column}'", is_column=True)
-    if joined := joined_column(listing, lambda other: _patient_column(other, listing)) or paired_rows(listing):
-        return Patients(joined[1], joined[0])
-    for found, is_plausible in _hints(listing, header):
+    for names in _COLUMNS:
+        choose = partial(_patient_column, names=names, listing=listing)
+        if (column := choose(header)) and _may_be_people(column, listing.other_columns[column]):
+            return Patients(listing.other_columns[column], f"the column '{column}'", is_column=True)
+        if (joined := joined_column(listing, choose)) and _may_be_people(joined[0].split("'")[1], joined[1]):
+            return Patients(joined[1], joined[0])
+    if pairs := paired_rows(listing):
+        return Patients(pairs[1], pairs[0])
+    return _first_plausible(_repeating_columns(listing, header), like)
+
+
+def patients_in_paths(paths: pd.Series, labels: pd.Series, like: str | None) -> Patients | None:
+    """`paths` are whole, since a table may give bare ids. What they all start with says nothing."""
+    start = len(os.path.commonpath([path.rpartition("/")[0] or "/" for path in paths if path] or ["/"]))
+    return _first_plausible(_path_hints(paths.str[start:].str.lstrip("/").map(bare_id), labels), like)
+
+
+def _first_plausible(hints: Iterator[tuple[Patients, bool]], like: str | None) -> Patients | None:
+    for found, is_plausible in hints:
         if is_plausible or (found.source == like and found.ids.notna().any()):
             return found
     return None
 
 
-def _patient_column(header: list[str], listing: Listing) -> str | None:
+def _patient_column(header: list[str], names: str, listing: Listing) -> str | None:
     images = list(map(normal_column, listing.columns.images))
-    for names in _COLUMNS:
-        found = [name for name in header if normal_column(name) in names and normal_column(name) not in images]
-        if len(found) > 1:
-            where = listing.tables[0] if listing.tables else listing.nearby.root
-            raise DrLabError(f"In {where}, the patient could be in {' or '.join(found)}. Choose with data.group.")
-        if found:
-            return found[0]
-    return None
+    found = [name for name in header if re.fullmatch(names, normal_column(name)) and normal_column(name) not in images]
+    if len(found) > 1:
+        where = listing.tables[0] if listing.tables else listing.nearby.root
+        raise DrLabError(f"In {where}, the patient could be in {' or '.join(found)}. Choose with data.group.")
+    return found[0] if found else None
 
 
-def _hints(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool]]:
+def _may_be_people(column: str, ids: pd.Series) -> bool:
+    """`group` may as well hold a study's arms, or train and test."""
+    return normal_column(column) != "group" or _are_people(ids)
+
+
+def _repeating_columns(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool]]:
     """Weaker evidence, the surest first, each with whether it looks like people."""
     rows = listing.rows
     distinct = ~rows.duplicated(["part", "image"])
@@ -120,13 +144,27 @@ def _hints(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool
 
     if len(listing.columns.images) > 1:
         yield Patients(rows.groupby("where").image.transform("first"), "the rows of the table, with both eyes"), True
-    paths = rows.image.map(bare_id)
-    ids = _extracted(paths, _IN_PATH).str.replace(r"[ _-]", "", regex=True)
+
+
+def _path_hints(paths: pd.Series, labels: pd.Series) -> Iterator[tuple[Patients, bool]]:
+    ids = _extracted(paths, _IN_PATH).str.replace(r"[ _(-]", "", regex=True)
     yield Patients(ids, "the paths"), _are_people(ids)
-    names = paths.str.rpartition("/")[2].map(published_name)
+    names = paths.str.rpartition("/")[2].map(name_without_marks)
     ids = _extracted(names, _IN_NAME)
     sides = names.str.replace(r"[\d _-]", "", regex=True).groupby(ids).nunique()
     yield Patients(ids, "left and right in the file names"), _are_people(ids) and (sides > 1).any()
+    for level in range(paths.str.count("/").min()):  # many numbered folders that are not the classes
+        ids = paths.str.split("/").str[level].astype(str)
+        if ids.str.contains(r"\d").all() and not ids.str.contains(_NUMBERED_BATCH).any():
+            is_many = max(2 * FEWEST_PATIENTS, labels.nunique() + 1) <= ids.nunique() < len(ids)
+            yield Patients(ids, "the names of the folders"), _are_people(ids) and is_many
+
+
+def shared_start(images: pd.Series) -> str | None:
+    """An example, if many names share their start with a few others. That may be a patient, or a date or a batch."""
+    starts = _extracted(images.str.rpartition("/")[2], SHARED_START)
+    is_common = starts.notna().mean() > 0.5 and 2 * FEWEST_PATIENTS <= starts.nunique() < 0.7 * starts.count()
+    return starts.mode()[0] if is_common else None
 
 
 def _extracted(texts: pd.Series, pattern: str) -> pd.Series:

@@ -1,6 +1,7 @@
 """Which classes mean disease. Never by their counts: in many sets the diseased class is the commonest."""
 
 import re
+from itertools import dropwhile
 
 from dr_lab.data.sources.words import words_of
 
@@ -15,6 +16,7 @@ _FILLERS = frozenset(
         *("eye", "eyes", "fundus", "retina", "lung", "lungs", "chest", "skin", "tissue", "brain", "cell", "cells"),
     )
 )
+_DENIALS = frozenset(("no", "non", "not", "without"))
 _NO_RESULT = frozenset(("answer", "label", "data", "consensus", "grade", "result", "diagnosis", "info"))
 
 
@@ -31,18 +33,40 @@ def means_health(name: str) -> bool:
 
 
 def _denies(name: str, others: list[str]) -> bool:
-    """`Not Ill` beside `Ill`; `NonDemented` beside `MildDemented` and `ModerateDemented`."""
-    denial = re.fullmatch(r"(?:non|not|no|un)(.{2,})", "".join(_words(name)))
-    return bool(denial) and all("".join(_words(other)).endswith(denial[1]) for other in others)  # type: ignore[index]
+    """`CT_NonCOVID` beside `CT_COVID`; `Non Demented` beside `Mild Dementia` and `Moderate Dementia`."""
+    words = dropwhile(lambda word: all(_words(other)[:1] == [word] for other in others), _words(name))
+    if not (denial := re.fullmatch(r"(?:non|not|no|un)(.{2,})", "".join(words))):
+        return False
+    return all(re.search(f"{re.escape(denial[1][:5])}.{{0,{len(denial[1][5:])}}}$", "".join(_words(x))) for x in others)
+
+
+def _hints_at_health(name: str) -> bool:
+    """As `benign without callback` does, and `not normal` does not."""
+    words = _words(name)
+    is_denied = [before in _DENIALS for before in ("", *words)]
+    return any(
+        word in ("normal", "healthy", "benign") and not denied for word, denied in zip(words, is_denied, strict=False)
+    )
 
 
 def healthy_classes(keys: dict[str, str], column: str, fallback: tuple[str, ...]) -> list[str]:
-    """`keys` has each class's name as it is compared. `fallback` is healthy only where nothing else is."""
+    """Empty where it is in doubt. `keys` has each class's name as it is compared.
+
+    `fallback` is healthy only where nothing else is.
+    """
     for no, yes in (("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true")):
-        if set(keys.values()) == {no, yes}:  # a column called `normal` answers the opposite question
-            is_reversed = means_health(column) or _words(column) == ["n"]
-            return [name for name, key in keys.items() if key == (yes if is_reversed else no)]
+        if set(keys.values()) == {no, yes}:
+            question = [word for word in _words(column) if word not in ("is", "has", "label", "flag")]
+            if _HEALTH.fullmatch("".join(question)) or question == ["n"]:  # as a column called `is_normal`
+                return [name for name, key in keys.items() if key == yes]
+            if _hints_at_health(column) or not _DENIALS.isdisjoint(question[:1]):
+                return []
+            return [name for name, key in keys.items() if key == no]
     names = list(keys)
-    found = [name for name in names if means_health(name)]
+    # Beside `normal`, a class such as `no covid pneumonia` is another disease.
+    found = [name for name in names if _HEALTH.fullmatch("".join(_words(name)))] or list(filter(means_health, names))
     found = found or [name for name in names if _denies(name, [other for other in names if other != name])]
+    others = [name for name in names if name not in found]
+    if any(map(_hints_at_health, others)) or {"no", "yes"} < set(keys.values()):
+        return []
     return found or [name for name in names if name in fallback or (keys[name] == "n" and len(names) == 2)]
