@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 
 import charset_normalizer
-import clevercsv
 import pandas as pd
 import python_calamine
 
@@ -196,6 +195,8 @@ def _separator(text: str, is_header: IsHeader) -> str:
         marks = [mark for mark in marks if mark in lines[start]] or [","]  # the last for a single column
         if len(marks) == 1:
             return marks[0]
+    import clevercsv  # slow to import, and most headers leave no choice
+
     dialect = clevercsv.Detector().detect("".join(lines[start:]), delimiters=marks)
     if dialect and dialect.delimiter:
         return dialect.delimiter
