@@ -42,13 +42,14 @@ def _finetuning(work, folder):
     }
 
 
-def preprocessing(work, cores=None):
+def preprocessing(work, cores=None, finds_copies=False):
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
         cv2.setNumThreads(cores)
     recipe, paths = Recipe.of(Preprocess(recipe="fundus", graham=True)), list(map(str, work.photographs))
     return [
-        _empty_cache(work) and timed(lambda: ImageCache(recipe, (256, 256)).ingest(paths)) for _ in range(work.repeats)
+        _empty_cache(work) and timed(lambda: ImageCache(recipe, (256, 256), None, finds_copies).ingest(paths))
+        for _ in range(work.repeats)
     ]
 
 

@@ -28,6 +28,7 @@ ROWS = {
         ("dr-lab, one core", "ours.preprocessing", {"cores": 1}),
         ("notebook code, one core", "peers.notebook_preprocessing", {}),
         ("dr-lab, all cores", "ours.preprocessing", {}),
+        ("dr-lab, one core, with fingerprints", "ours.preprocessing", {"cores": 1, "finds_copies": True}),
     ],
     "finetune": [
         ("dr-lab", "ours.training", {}),

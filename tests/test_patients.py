@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dr_lab
 from dr_lab import DrLabError
-from dr_lab.data.sources.patients import patient_key
+from dr_lab.data.sources.patient_ids import patient_key
 from tests.helpers import dicom, experiment, plan_of, read_set, touch, write_dataset
 
 
@@ -128,6 +128,12 @@ def test_patients_in_a_repeating_column_or_a_second_table(tmp_path, column, tabl
     more.drop(columns=["label"] * (table != "labels.csv")).to_csv(tmp_path / table, index=False)
     assert sizes(read_set(tmp_path)) == [3] * 8 * is_used
     assert sizes(read_set(tmp_path, group=column)) == [3] * 8
+
+
+def test_the_image_column_as_group_means_no_patients(tmp_path):
+    root = write_dataset(tmp_path / "data", (6, 6))
+    assert read_set(root).has_patients
+    assert not read_set(root, group=pd.read_csv(root / "labels.csv").columns[0]).has_patients
 
 
 def test_numbered_folders_are_patients_and_a_shared_start_is_pointed_out(tmp_path):

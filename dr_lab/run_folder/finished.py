@@ -82,7 +82,8 @@ class FinishedRun(RunFolder):
             raise DamagedFileError(self.inventory.path if self._format else self.path / "run.json")
         if path.is_file():
             content = path.read_bytes()
-            if digest(content) == files[name].digest if name in files else self._format == 1:
+            is_intact = digest(content) == files[name].digest if name in files else self._format == 1
+            if is_intact:
                 return content
         raise self.damaged(name)
 
@@ -136,7 +137,10 @@ class FinishedRun(RunFolder):
             safe_open(path, "numpy")
         except (SafetensorError, OSError):
             raise DamagedFileError(path, mend) from None
-        if format_1.ends_in_zeros(path) if self._format == 1 else file_digest(path) != self.record.weights[key]:
+        is_damaged = (
+            format_1.ends_in_zeros(path) if self._format == 1 else file_digest(path) != self.record.weights[key]
+        )
+        if is_damaged:
             raise DamagedFileError(path, mend)
         return path
 

@@ -35,7 +35,7 @@ def joined_column(listing: Listing, choose: Callable[[list[str]], str | None]) -
     for table, images in _second_tables(listing, choose):
         name = str(choose(table.header))
         if (cells := _by_image(listing, table, images, table.column(name))).notna().any():
-            found, source = found.fillna(cells), source or f"the column '{name}' of {table.path.name}"
+            found, source = found.fillna(cells).rename(name), source or f"the column '{name}' of {table.path.name}"
     return (source, found) if source else None
 
 

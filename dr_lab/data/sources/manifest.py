@@ -17,7 +17,8 @@ from dr_lab.data.sources.joins import named_column
 from dr_lab.data.sources.labels import assign_classes
 from dr_lab.data.sources.layouts import FOLDERS, Layout
 from dr_lab.data.sources.listing import list_rows
-from dr_lab.data.sources.patients import SHARED_START, Patients, find_patients, is_rounded, patient_key, shared_start
+from dr_lab.data.sources.patient_ids import is_rounded, patient_key
+from dr_lab.data.sources.patients import SHARED_START, Patients, find_patients, shared_start
 from dr_lab.data.sources.synthetic import generate
 from dr_lab.data.sources.tables import normal
 from dr_lab.data.sources.words import ROLES

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import partial
 
 import pandas as pd
@@ -15,6 +14,7 @@ from dr_lab.data.sources.copy_names import name_without_marks
 from dr_lab.data.sources.image_files import bare_id
 from dr_lab.data.sources.joins import joined_column, named_column, paired_rows
 from dr_lab.data.sources.listing import Listing
+from dr_lab.data.sources.patient_ids import patient_key
 from dr_lab.data.sources.tables import normal, normal_column
 from dr_lab.data.sources.words import words_of
 
@@ -41,30 +41,6 @@ _IN_NAME = (
 _NUMBERED_BATCH = r"(?:image|img|part|batch|fold|split|set|train|test|val|class|grade|stage|level|base)"
 SHARED_START = r"^(.*?\d[^_-]*)[_-]"
 _PLACEHOLDER = re.compile(r"anon[a-z]*|de-?identified|removed|patient ?(id)?|x+|00+")
-# Also a spreadsheet's errors, a cell with no letter or digit, and the usual codes for a missing number.
-_NO_ID = re.compile(
-    r"n\W?a\W?|<na>|nan|nat|null|none|nil|unk|unknown|missing|not (available|known|given|recorded)|\\n"
-    r"|#(n/a|\w+(/0)?[!?])|[\W_]*|-(1|9+)(\.0)?"
-)
-_NUMBER = re.compile(r"\+?\d{1,30}([.,]0+|[.,]\d+e\+?\d{1,2})?")
-_THOUSANDS = re.compile(r"(?!\d+\.000$)[1-9]\d{0,2}([,. ])\d{3}(\1\d{3})*")
-_ROUNDED = re.compile(r"\d([.,]\d{1,5})?e\+(1[1-9]|[2-9]\d)")
-
-
-def patient_key(text: str) -> str:
-    """`17`, `17.0` and `0017` are one patient, as are `P17` and `p17 `. Empty where the cell names nobody."""
-    key = normal(text)
-    if _THOUSANDS.fullmatch(key):
-        key = re.sub(r"\D", "", key)
-    if _NUMBER.fullmatch(key):
-        number = Decimal(key.replace(",", "."))
-        return str(int(number)) if number == int(number) else key
-    return "" if _NO_ID.fullmatch(key) else key
-
-
-def is_rounded(text: str) -> bool:
-    """A spreadsheet saves an id of twelve digits or more as `1.23457E+11`, which many patients then share."""
-    return _ROUNDED.fullmatch(normal(text)) is not None
 
 
 @dataclass(frozen=True)
@@ -77,11 +53,11 @@ class Patients:
 def find_patients(listing: Listing, data: Data, like: str | None = None) -> Patients | None:
     """`like` is the source of the main set's patients, which a small set beside it could not be seen to have."""
     layout, rows = listing.layout, listing.rows
-    if data.group == NO_GROUP:
+    images = list(map(normal_column, listing.columns.images))
+    if data.group == NO_GROUP or (data.group and normal_column(data.group) in images):
         return None
     if data.group:
-        ids = named_column(listing, data.group)
-        return None if ids is rows.image else Patients(ids, f"the column '{data.group}'", is_column=True)
+        return Patients(named_column(listing, data.group), f"the column '{data.group}'", is_column=True)
     if pattern := data.group_pattern or layout.group_pattern:
         search = re.compile(pattern, re.IGNORECASE).search
         matches = [search(bare_id(image).rpartition("/")[2]) or search(image) for image in rows.image]
@@ -90,9 +66,9 @@ def find_patients(listing: Listing, data: Data, like: str | None = None) -> Pati
     header = [name for name in listing.other_columns if normal_column(name) != normal_column(data.split or "")]
     for names in _COLUMNS:
         choose = partial(_patient_column, names=names, listing=listing)
-        if (column := choose(header)) and _may_be_people(column, listing.other_columns[column]):
+        if (column := choose(header)) and _may_be_people(listing.other_columns[column]):
             return Patients(listing.other_columns[column], f"the column '{column}'", is_column=True)
-        if (joined := joined_column(listing, choose)) and _may_be_people(joined[0].split("'")[1], joined[1]):
+        if (joined := joined_column(listing, choose)) and _may_be_people(joined[1]):
             return Patients(joined[1], joined[0])
     if pairs := paired_rows(listing):
         return Patients(pairs[1], pairs[0])
@@ -121,9 +97,9 @@ def _patient_column(header: list[str], names: str, listing: Listing) -> str | No
     return found[0] if found else None
 
 
-def _may_be_people(column: str, ids: pd.Series) -> bool:
+def _may_be_people(column: pd.Series) -> bool:
     """`group` may as well hold a study's arms, or train and test."""
-    return normal_column(column) != "group" or _are_people(ids)
+    return normal_column(str(column.name)) != "group" or _are_people(column)
 
 
 def _repeating_columns(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool]]:
