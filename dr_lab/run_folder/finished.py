@@ -104,7 +104,7 @@ class FinishedRun(RunFolder):
     def record(self) -> RunRecord:
         with self._parsing("run.json") as content:
             if self._format == 1:
-                self.read("config.yaml")
+                self.read("config.yaml")  # only to name it if it is missing or damaged
                 return format_1.migrated(json.loads(content), self.path / "config.yaml")
             return RunRecord.model_validate_json(content)
 

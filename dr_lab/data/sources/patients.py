@@ -102,19 +102,23 @@ def _may_be_people(column: pd.Series) -> bool:
     return normal_column(str(column.name)) != "group" or _are_people(column)
 
 
+def _may_hold_ids_of_people(column: str) -> bool:
+    is_id = words_of(column)[-1:] in (["id"], ["pid"], ["uid"], ["case"], ["person"])
+    return is_id and not _NOT_PEOPLE.search(normal(column))
+
+
 def _repeating_columns(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool]]:
     """Weaker evidence, the surest first, each with whether it looks like people."""
     rows = listing.rows
     distinct = ~rows.duplicated(["part", "image"])
     repeating = []
-    for name in (name for name in header if words_of(name)[-1:] in (["id"], ["pid"], ["uid"], ["case"], ["person"])):
+    for name in filter(_may_hold_ids_of_people, header):
         ids = listing.other_columns[name].where(listing.other_columns[name].map(patient_key) != "")
         sizes = ids[distinct].value_counts()
         is_plausible = (
             _are_people(ids[distinct]) and 1 < sizes.mean() <= 50 and len(sizes) > min(rows.label.nunique(), 9)
         )
-        if not _NOT_PEOPLE.search(normal(name)):
-            repeating.append((len(sizes), Patients(ids, f"the column '{name}'"), is_plausible))
+        repeating.append((len(sizes), Patients(ids, f"the column '{name}'"), is_plausible))
     # The coarsest: a patient has visits, and a visit has images.
     yield from (hint[1:] for hint in sorted(repeating, key=lambda hint: hint[0]))
 
