@@ -10,7 +10,7 @@ import numpy as np
 
 from dr_lab.data.fingerprints import THUMBNAIL_SIDE, fine_pattern, shrunk
 
-# Least correlations; docs/copies.md has the errors that they leave.
+# Least correlations; docs/duplicates.md has the errors that they leave.
 SAME_PICTURE = 0.75  # of the fine patterns
 SAME_FRAME = 0.85  # of the patterns at half the size, which is telling only if no warp was fitted
 SAME_SHADING = 0.95  # of the grey levels
