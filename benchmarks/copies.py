@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from dr_lab.data.decoding import decode
-from dr_lab.data.duplicates import find_copies
+from dr_lab.data.duplicates import find_duplicates
 from dr_lab.data.fingerprints import FINGERPRINT, fingerprint
 from dr_lab.data.sources.image_files import walk_images
 from dr_lab.data.steps import resized
@@ -73,7 +73,7 @@ def record(image):
 
 def pictures(*records):
     everything = np.concatenate(records)
-    return find_copies(np.arange(len(everything)), everything).picture
+    return find_duplicates(np.arange(len(everything)), everything).picture
 
 
 def errors(paths, read, planted):
@@ -83,7 +83,7 @@ def errors(paths, read, planted):
         records[row] = record(image)
         seconds += time.process_time() - start
     start = time.process_time()
-    picture, transformed = find_copies(np.arange(len(paths)), records)
+    picture, transformed = find_duplicates(np.arange(len(paths)), records)
     print(f"CPU ms an image: {1000 * seconds / len(paths):.1f} for its fingerprint, ", end="")
     print(f"{1000 * (time.process_time() - start) / len(paths):.1f} for the search")
     sizes = np.bincount(picture)
@@ -128,10 +128,10 @@ def scale(paths, read, count):
             image = saved(augmented(image, rng)) if is_copy[row] else blend(images, rng)
             records[row] = record(image)
         start = time.process_time()
-        picture = find_copies(np.arange(count), np.asarray(records)).picture
+        picture = find_duplicates(np.arange(count), np.asarray(records)).picture
         seconds = time.process_time() - start
         tracemalloc.start()  # it slows the search, so memory gets a second one
-        find_copies(np.arange(count), np.asarray(records))
+        find_duplicates(np.arange(count), np.asarray(records))
     found = picture[is_copy] == picture[np.flatnonzero(is_copy) - 1]
     print(f"{count:,} images: {seconds:.0f} CPU s and {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB for the search")
     print(f"{found.mean():.1%} of the copies found, {count - found.sum() - len(np.unique(picture))} other joins")

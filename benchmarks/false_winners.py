@@ -1,6 +1,6 @@
-"""How often the verdicts name a winner among equally good learners, and how often they find a real one.
+"""How often the verdicts name a winner among equally good models, and how often they find a real one.
 
-The data are synthetic: two eyes a patient, 20% diseased. Each of four learners fits a ridge regression
+The data are synthetic: two eyes a patient, 20% diseased. Each of four models fits a ridge regression
 on features that all share and on a block of its own, and all blocks are equally informative.
 """
 
@@ -14,10 +14,10 @@ import pandas as pd
 from scipy.special import expit, stdtr
 
 from dr_lab.analysis import statistics
-from dr_lab.analysis.decisions import decide, fit_rule
+from dr_lab.analysis.decisions import decide, tune
 from dr_lab.analysis.metrics import Metrics
+from dr_lab.analysis.predictions import Predictions
 from dr_lab.analysis.scoring import score
-from dr_lab.analysis.views import Scored
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.data.splits import make_splits
@@ -34,7 +34,7 @@ class Scenario:
     seeds: int = 3
     split: str = "kfold"
     external: bool = False
-    advantage: float = 0.0  # of the last learner's own block
+    advantage: float = 0.0  # of the last model's own block
     patients: int = 300
 
 
@@ -59,17 +59,17 @@ def patients(count, scenario, rng):
 
 
 def one_comparison(scenario, rng):
-    """Each learner's difference from the first, and the places of METRICS in it."""
+    """Each model's difference from the first, and the indices of METRICS in it."""
     evaluation = Evaluation(split=scenario.split, seeds=list(range(scenario.seeds)), metric=METRICS[0])
     features, labels, groups = patients(scenario.patients, scenario, rng)
     other = patients(scenario.patients, scenario, rng)
     splits = make_splits(pd.DataFrame({"target": labels, "group": groups}), CLASSES, evaluation, None)
     metrics, scores = Metrics(CLASSES, evaluation), []
-    for learner in range(1, LEARNERS + 1):
+    for arm in range(1, LEARNERS + 1):
         cells = defaultdict(list)
-        own = features[:, [0, learner]].reshape(len(labels), -1)
+        seen = features[:, [0, arm]].reshape(len(labels), -1)
         for (_, seed), split in splits.by_fold_and_seed.items():
-            x, y = own[split.train], labels[split.train]
+            x, y = seen[split.train], labels[split.train]
             weights = np.linalg.solve(x.T @ x + 100 * np.eye(x.shape[1]), x.T @ (y - y.mean()))
             weights += rng.normal(0, scenario.seed_noise * weights.std(), len(weights))
 
@@ -77,20 +77,20 @@ def one_comparison(scenario, rng):
                 risk = expit(8 * rows @ weights - 2)
                 return np.stack([1 - risk, risk], 1)
 
-            rule = fit_rule(labels[split.validation], predict(own[split.validation]), metrics)
+            rule = tune(labels[split.validation], predict(seen[split.validation]), metrics).rule
             if scenario.external:
-                p, about = predict(other[0][:, [0, learner]].reshape(len(other[1]), -1)), other[1:]
+                p, about = predict(other[0][:, [0, arm]].reshape(len(other[1]), -1)), other[1:]
             else:
-                p, about = predict(own[split.held_out]), (labels[split.held_out], groups[split.held_out])
-            cells[seed].append(Scored(CLASSES, *about, p, None, p.argmax(1), decide(p, rule, CLASSES)))
-        scores.append(score(list(cells.values()), evaluation, on_other_patients=scenario.external))
-    differences = [own.estimates["tuned"] - scores[0].estimates["tuned"] for own in scores[1:]]
+                p, about = predict(seen[split.held_out]), (labels[split.held_out], groups[split.held_out])
+            cells[seed].append(Predictions(CLASSES, *about, p, None, p.argmax(1), decide(p, rule, CLASSES)))
+        scores.append(score(list(cells.values()), evaluation, is_external=scenario.external))
+    differences = [each.estimates["tuned"] - scores[0].estimates["tuned"] for each in scores[1:]]
     return differences, [scores[0].names.index(name) for name in METRICS]
 
 
 def p_values(differences, overlap):
     count = len(differences[0].value)
-    with patch.object(statistics, "OVERLAP", overlap):
+    with patch.object(statistics, "OVERLAP_FACTOR", overlap):
         return statistics.judge(differences, np.zeros(count, bool), np.ones(count), 0.01)["p"]
 
 
@@ -103,7 +103,7 @@ def nadeau_bengio(differences):
     return statistics.holm(2 * stdtr(count - 1, -np.abs(t)))[0]
 
 
-def shares_with_a_winner(scenario, comparisons, overlaps=(statistics.OVERLAP,)):
+def shares_with_a_winner(scenario, comparisons, overlaps=(statistics.OVERLAP_FACTOR,)):
     """By procedure and metric: the share of whole comparisons with any verdict of better or worse."""
     rng, found, gaps = np.random.default_rng(0), defaultdict(list), []
     for _ in range(comparisons):

@@ -12,12 +12,12 @@ from benchmarks.work import BATCH, FOLDS, SIZE, between, timed
 from dr_lab.base.cache import cache_folder
 from dr_lab.config.data import Preprocess
 from dr_lab.config.training import Backbone, Training
-from dr_lab.data.cache import ImageCache
+from dr_lab.data.image_cache import ImageCache
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.store import ENTRY_LENGTH
 from dr_lab.models.encoder import Encoder
 from dr_lab.models.hardware import Hardware
-from dr_lab.models.spec import describe
+from dr_lab.planning.backbone_specs import backbone_spec
 from dr_lab.training.trainer import train
 
 
@@ -42,13 +42,13 @@ def _finetuning(work, folder):
     }
 
 
-def preprocessing(work, cores=None, finds_copies=False):
+def preprocessing(work, cores=None, finds_duplicates=False):
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
         cv2.setNumThreads(cores)
     recipe, paths = Recipe.of(Preprocess(recipe="fundus", graham=True)), list(map(str, work.photographs))
     return [
-        _empty_cache(work) and timed(lambda: ImageCache(recipe, (256, 256), None, finds_copies).ingest(paths))
+        _empty_cache(work) and timed(lambda: ImageCache(recipe, (256, 256), None, finds_duplicates).ingest(paths))
         for _ in range(work.repeats)
     ]
 
@@ -68,7 +68,7 @@ def training(work, full_size=False, compiled=False):
 def _bare(work, frozen):
     hardware = Hardware.for_training(Training())
     torch.backends.cudnn.benchmark = True
-    encoder = Encoder(describe(Backbone(name=work.backbone, weights="random"), (SIZE, SIZE), frozen), None)
+    encoder = Encoder(backbone_spec(Backbone(name=work.backbone, weights="random"), (SIZE, SIZE), frozen), None)
     hardware = hardware.suited_to(encoder.spec)
     batch = BATCH if not frozen else 64 if hardware.on_gpu else 8
     images = torch.randint(256, (batch, SIZE, SIZE, 3), dtype=torch.uint8, device=hardware.device)

@@ -67,7 +67,7 @@ def _learner(work, folder, channels_last):
             fastai.Normalize.from_stats(*fastai.imagenet_stats),
         ],
     )
-    learner = fastai.Learner(batches, _network(work.backbone, channels_last, num_classes=5), metrics=fastai.accuracy)
+    learner = fastai.Arm(batches, _network(work.backbone, channels_last, num_classes=5), metrics=fastai.accuracy)
     return fastai, learner.to_fp16() if ON_GPU else learner
 
 
@@ -170,11 +170,14 @@ def frozen_script(work, channels_last=False):
     threadpool_limits(1)  # on fits this small, BLAS's and OpenMP's threads only fight
     for seed in SEEDS:
         for train, test in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(everything, labels):
-            scaler, own = StandardScaler().fit(views[0][train]), np.isin(copied, train)
+            scaler, in_training = StandardScaler().fit(views[0][train]), np.isin(copied, train)
             x, y = np.vstack([view[train] for view in views]), np.tile(labels[train], len(views))
             fits = [(x, y, weights) for weights in (None, "balanced", {0: 1, 1: 1, 2: 3, 3: 3, 4: 3})]
             fits += [(*sampler(random_state=seed).fit_resample(x, y), None) for sampler in (SMOTE, RandomUnderSampler)]
-            fits += [(np.vstack([x, extra[own]]), np.append(y, labels[copied[own]]), None) for extra in copies]
+            fits += [
+                (np.vstack([x, extra[in_training]]), np.append(y, labels[copied[in_training]]), None)
+                for extra in copies
+            ]
             for rows, grades, weights in fits:
                 model = LogisticRegression(C=0.005, class_weight=weights, max_iter=1000).fit(
                     scaler.transform(rows), grades

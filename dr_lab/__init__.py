@@ -9,22 +9,36 @@ from dr_lab.base.errors import DrLabError
 if TYPE_CHECKING:
     from dr_lab.commands.inspect import inspect
     from dr_lab.commands.lightning import lightning
+    from dr_lab.commands.load_model import load_model
     from dr_lab.commands.plan import plan
     from dr_lab.commands.predict import predict
     from dr_lab.commands.report import report
     from dr_lab.commands.run import run
     from dr_lab.commands.status import status
     from dr_lab.commands.sweep import sweep
+    from dr_lab.models.module import Classifier
 
 # By default PyTorch's threads spin for so long that one other busy process on the same cores slows a run
 # tenfold. The setting is read when torch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
-__all__ = ["DrLabError", "inspect", "lightning", "plan", "predict", "report", "run", "status", "sweep"]
+__all__ = [
+    "Classifier",
+    "DrLabError",
+    "inspect",
+    "lightning",
+    "load_model",
+    "plan",
+    "predict",
+    "report",
+    "run",
+    "status",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:
     """Imports a command when it is first used, so that `import dr_lab` stays quick."""
     if name not in __all__:
         raise AttributeError(f"module 'dr_lab' has no attribute '{name}'")
-    return getattr(import_module(f"dr_lab.commands.{name}"), name)
+    return getattr(import_module("dr_lab.models.module" if name == "Classifier" else f"dr_lab.commands.{name}"), name)

@@ -61,7 +61,7 @@ def run(experiment: Experiment, overrides: Overrides = None) -> None:
 
 @app.command(context_settings=TAKES_SETTINGS)
 def plan(experiment: Experiment, overrides: Overrides = None) -> None:
-    """Show the cells, what is done, and each fold's rows."""
+    """Show the cells, what is done, and each fold's images."""
     arguments = _checked(experiment, overrides)
     from dr_lab.commands.plan import plan
 
@@ -116,12 +116,12 @@ def predict(
         list[Path], Argument(help="Files and folders; or a table of ids, and the folder to find them in.")
     ],
     out: Annotated[Path, Option(help="The CSV file to write.")],
-    strategy: Annotated[str | None, Option(help="By default, the report's leader.")] = None,
-    backbone: Annotated[str | None, Option(help="A backbone or blend; by default, the leader's.")] = None,
+    strategy: Annotated[str | None, Option(help="By default, the one with the highest held-out score.")] = None,
+    backbone: Annotated[str | None, Option(help="A backbone or blend; by default, the highest-scoring.")] = None,
     fold: Annotated[int | None, Option(help="One fold's model, instead of the ensemble.")] = None,
     seed: Annotated[int | None, Option(help="By default, the run's first.")] = None,
     submission: Annotated[bool, Option("--submission", help="Write only id and class, as Kaggle wants.")] = False,
-    cpu: Annotated[bool, Option("--cpu", help="Leave the GPU alone.")] = False,
+    cpu: Annotated[bool, Option("--cpu", help="Do not use a GPU.")] = False,
 ) -> None:
     """Predict new images with a finished run. For research; not a medical device."""
     from dr_lab.commands.predict import predict
@@ -163,12 +163,12 @@ def cache(
 
 
 @app.command(hidden=True)
-def work(ticket: Path) -> None:
+def work(arguments: Path) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     from dr_lab.base.checksums import read_record
-    from dr_lab.launch.ticket import Ticket
+    from dr_lab.launch.worker_args import WorkerArgs
 
-    read_record(ticket, Ticket).redeem()
+    read_record(arguments, WorkerArgs).run()
 
 
 @app.command(hidden=True)

@@ -1,9 +1,11 @@
-"""The suite that every strategy passes. Call `check_strategy` on your own, from your own tests.
+"""The common checks that every strategy must pass. Run them on yours with `check_strategy`.
 
-It trains heads on small synthetic pictures, whose colour tells their class with some overlap.
+They train heads on small synthetic images, whose colour tells their class with some overlap.
 """
 
+import functools
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,87 +13,199 @@ from typing import Any
 import numpy as np
 
 from dr_lab.base.classes import Classes
+from dr_lab.base.console import say
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.keys import KEY_LENGTH, digest
+from dr_lab.base.keys import KEY_LENGTH, digest, key_of
 from dr_lab.config.loading import load_experiment
-from dr_lab.config.section import Named
-from dr_lab.data.cache import Images
+from dr_lab.config.section import Named, listed_or_empty, name_and_options
+from dr_lab.data.image_cache import Images
 from dr_lab.models.hardware import CPU
-from dr_lab.models.heads import Head
-from dr_lab.models.spec import describe, networks_in
-from dr_lab.planning.jobs import Job
-from dr_lab.planning.setting import Setting
+from dr_lab.models.heads import ClassificationHead
+from dr_lab.models.spec import networks_in
+from dr_lab.planning.backbone_setup import BackboneSetup
+from dr_lab.planning.backbone_specs import backbone_spec
+from dr_lab.planning.fit_task import FitTask
 from dr_lab.run_folder.folder import RunFolder
-from dr_lab.strategies import Rows, Strategy
+from dr_lab.strategies import ImbalanceStrategy, Rows
+from dr_lab.strategies.sampling import RetrainHead
 from dr_lab.strategies.strategy import parts_of
 from dr_lab.training.fitting import Fitter
 
 SIDE = 16
-TASKS = {
-    "two classes": (Classes(("well", "ill"), ("ill",)), (180, 20)),
-    "three grades": (Classes(("0", "1", "2"), ("1", "2"), ordinal=True), (170, 24, 16)),
+TRAINING_COUNTS = {
+    Classes(("well", "ill"), ("ill",)): (180, 20),
+    Classes(("0", "1", "2"), ("1", "2"), ordinal=True): (170, 24, 16),
 }
-LEAST_GAIN = 0.03
+PLAIN_SEEDS = 4
+LEAST_GAIN = 0.03  # over the luckiest seed of plain training
 MOST_LOSS = 0.2
+Check = Callable[[FitTask], None]
+
+
+def check_draws_training_images(task: FitTask) -> None:
+    for leaf in task.leaves():
+        drawn = leaf.first_draw.rows
+        _require(0 <= drawn.min() <= drawn.max() < len(leaf.train), "it draws an index that is no training image")
+
+
+def check_gives_probabilities(task: FitTask) -> None:
+    probabilities = _probabilities(task)
+    _require(probabilities.shape[1] == len(task.classes), "it needs a column for each class")
+    _require(probabilities.min() >= 0 and np.allclose(probabilities.sum(1), 1), "its outputs are no probabilities")
+
+
+def check_is_repeatable(task: FitTask) -> None:
+    first, second = (_fit(task, _pixels(task.classes), epochs=1)[1] for _ in range(2))
+    _require(
+        np.array_equal(first, second), "it is not repeatable. Use only the generators or seed that a hook is given"
+    )
+
+
+def check_ignores_other_images(task: FitTask) -> None:
+    # With one epoch there is no checkpoint to choose, so the validation images may not matter either.
+    pixels = _pixels(task.classes)
+    others_inverted = np.concatenate([pixels[task.train], 255 - pixels[len(task.train) :]])
+    mislabelled = replace(task, validation_labels=task.validation_labels[::-1].copy())
+    same = np.array_equal(_fit(task, pixels, epochs=1)[1], _fit(mislabelled, others_inverted, epochs=1)[1])
+    _require(same, "its model changed when only the validation and held-out images did")
+
+
+def check_has_an_effect(task: FitTask) -> None:
+    is_control = not task.strategy.without(RetrainHead).parts
+    is_plain = np.allclose(_probabilities(task), _probabilities(task.with_strategy(ImbalanceStrategy())), atol=1e-5)
+    _require(is_control or not is_plain, "it does nothing: its predictions are those of plain training")
+
+
+def check_rare_class_recall(task: FitTask) -> None:
+    """It must rise beyond the luck of a seed, or if every part has `raises_recall = False`, must not collapse."""
+    plain = [_rare_recall(replace(task, strategy=ImbalanceStrategy(), seed=seed)) for seed in range(PLAIN_SEEDS)]
+    must_rise = any(part.raises_recall for part in task.strategy.parts)
+    recall, least = _rare_recall(task), max(plain) + LEAST_GAIN if must_rise else plain[0] - MOST_LOSS
+    _require(
+        recall >= least,
+        f"the recall of the rare classes is {recall:.2f}, where plain training has {min(plain):.2f} to "
+        f"{max(plain):.2f}, and it should be {least:.2f} or more"
+        + ". If it is not meant to rise, set raises_recall = False"
+        * must_rise,
+    )
+
+
+CHECKS: tuple[Check, ...] = (
+    check_draws_training_images,
+    check_gives_probabilities,
+    check_is_repeatable,
+    check_ignores_other_images,
+    check_has_an_effect,
+    check_rare_class_recall,
+)
 
 
 def check_strategy(*entries: Named) -> None:
-    """Takes one strategy's parts, as an experiment file names them, and raises AssertionError if they
-    see other rows than the training rows, are not repeatable, give no proper probabilities, or move
-    the rare classes' recall otherwise than their `raises_recall` says."""
-    strategy, refusals = Strategy(parts_of(list(entries))), []
-    for task, (classes, counts) in TASKS.items():
-        # The same counts for training and validation, then more to score.
-        labels = np.concatenate([np.repeat(np.arange(len(counts)), np.multiply(counts, times)) for times in (1, 1, 3)])
-        train, validation, held_out = np.split(np.arange(len(labels)), (sum(counts), 2 * sum(counts)))
-        job = Job(strategy, train, Rows(labels[train], train, classes), validation, labels[validation], 0, len(train))
-        if reason := job.refusal():
-            refusals.append(reason)
-            continue
-        for leaf in job.leaves():
-            drawn = leaf.first_draw.rows
-            assert 0 <= drawn.min() <= drawn.max() < len(leaf.train), f"{task}: it draws beyond the training rows"
+    """Runs every check on one strategy, and prints the result of each by its name.
 
-        pixels = _pictures(labels)
-        probabilities, _ = _fit(job, pixels, held_out)
-        assert probabilities.shape == (len(held_out), len(classes)), f"{task}: it needs a column for each class"
-        assert probabilities.min() >= 0 and np.allclose(probabilities.sum(1), 1), f"{task}: these are no probabilities"
+    Args:
+        *entries: The strategy's parts, as an experiment file names them.
 
-        # With one epoch there is no checkpoint to choose, so validation rows may not matter either.
-        weights = _fit(job, pixels, held_out, epochs=1)[1]
-        assert np.array_equal(weights, _fit(job, pixels, held_out, epochs=1)[1]), f"{task}: it is not repeatable"
-        others_spoilt = np.concatenate([pixels[train], 255 - pixels[len(train) :]])
-        spoilt = replace(job, validation_labels=job.validation_labels[::-1].copy())
-        assert np.array_equal(weights, _fit(spoilt, others_spoilt, held_out, epochs=1)[1]), (
-            f"{task}: it sees other rows"
+    Raises:
+        AssertionError: If any check fails. It names each that did, and why.
+
+    Example:
+        >>> check_strategy("undersample", {"fn_penalty": {"cost": 2}})
+        check_draws_training_images: passed
+        check_gives_probabilities: passed
+        check_is_repeatable: passed
+        check_ignores_other_images: passed
+        check_has_an_effect: passed
+        check_rare_class_recall: passed
+    """
+    failures = []
+    for check in CHECKS:
+        try:
+            _run(check, list(entries))
+            say(f"{check.__name__}: passed")
+        except AssertionError as error:
+            failures.append(f"{check.__name__}: failed {error}")
+            say(failures[-1])
+    if failures:
+        raise AssertionError("\n".join(failures))
+
+
+def parametrize_with_checks(strategies: Sequence[Named | list[Named]]) -> Any:
+    """A pytest decorator that makes a test of each check on each strategy, named after both.
+
+    Args:
+        strategies: Each is a part as an experiment file names it, or a list of parts.
+
+    Example:
+        >>> @parametrize_with_checks(["class_weights", ["undersample", "focal"]])
+        ... def test_strategies(check):
+        ...     check()
+    """
+    import pytest
+
+    cases = [
+        pytest.param(
+            functools.partial(_run, check, entries),
+            id=f"{'+'.join(name_and_options(entry)[0] for entry in entries)}-{check.__name__}",
         )
-
-        plain, _ = _fit(job.with_strategy(Strategy()), pixels, held_out)
-        gain = _rare_recall(probabilities, labels[held_out]) - _rare_recall(plain, labels[held_out])
-        least = LEAST_GAIN if any(part.raises_recall for part in strategy.parts) else -MOST_LOSS
-        assert gain >= least, (
-            f"{task}: the rare classes' recall moved by {gain:+.2f}, and should by {least:+.2f} or more"
-        )
-    if len(refusals) == len(TASKS):
-        raise DrLabError(f"The strategy works on none of the suite's tasks: {refusals[0]}")
+        for entries in map(listed_or_empty, strategies)
+        for check in CHECKS
+    ]
+    return pytest.mark.parametrize("check", cases)
 
 
-def _pictures(labels: np.ndarray) -> np.ndarray:
-    rng = np.random.default_rng(0)
+def _run(check: Check, entries: list[Named]) -> None:
+    tasks = [_task(ImbalanceStrategy(parts_of(entries)), classes) for classes in TRAINING_COUNTS]
+    if all(task.refusal() for task in tasks):
+        raise DrLabError(f"The strategy works on none of the data that the checks use: {tasks[0].refusal()}")
+    for task in (task for task in tasks if not task.refusal()):
+        try:
+            check(task)
+        except (AssertionError, DrLabError) as error:
+            raise AssertionError(f"with {len(task.classes)} classes, because {str(error).rstrip('.')}.") from None
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise AssertionError(reason)
+
+
+def _labels(classes: Classes) -> np.ndarray:
+    """The training images, as many validation images, and three times as many to hold out."""
+    counts = np.array(TRAINING_COUNTS[classes])
+    return np.concatenate([np.repeat(np.arange(len(classes)), times * counts) for times in (1, 1, 3)])
+
+
+def _pixels(classes: Classes) -> np.ndarray:
+    rng, labels = np.random.default_rng(0), _labels(classes)
     colours = 100 + labels[:, None] * (22, 0, -10) + rng.normal(0, 16, (len(labels), 3))
     return (colours[:, None, None] + rng.normal(0, 4, (len(labels), SIDE, SIDE, 3))).clip(0, 255).astype(np.uint8)
 
 
-def _rare_recall(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    return float(
-        np.mean([(probabilities[labels == rare].argmax(1) == rare).mean() for rare in range(1, labels.max() + 1)])
-    )
+def _task(strategy: ImbalanceStrategy, classes: Classes) -> FitTask:
+    labels, (train, validation) = _labels(classes), np.arange(2 * sum(TRAINING_COUNTS[classes])).reshape(2, -1)
+    return FitTask(strategy, train, Rows(labels[train], train, classes), validation, labels[validation], 0, len(train))
 
 
-def _fit(job: Job, pixels: np.ndarray, scored: np.ndarray, epochs: int = 12) -> tuple[np.ndarray, np.ndarray]:
-    """The probabilities of the scored rows, and all the weights that were fitted."""
+def _rare_recall(task: FitTask) -> float:
+    labels, predicted = _labels(task.classes)[2 * len(task.train) :], _probabilities(task).argmax(1)
+    return float(np.mean([(predicted[labels == rare] == rare).mean() for rare in range(1, len(task.classes))]))
+
+
+_TRAINED: dict[str, np.ndarray] = {}
+
+
+def _probabilities(task: FitTask) -> np.ndarray:
+    """Of the held-out images. Several checks need them, so each strategy is trained once."""
+    key = key_of(task.strategy.options, task.strategy.code_version, task.classes.names, task.seed)
+    if key not in _TRAINED:
+        _TRAINED[key] = _fit(task, _pixels(task.classes))[0]
+    return _TRAINED[key]
+
+
+def _fit(task: FitTask, pixels: np.ndarray, epochs: int = 12) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities of the held-out images, and all the weights that were fitted."""
     with tempfile.TemporaryDirectory() as scratch:
-        contents = [digest(picture.data) for picture in pixels]
         settings: dict[str, Any] = {
             "data": {"root": scratch},
             "backbones": [{"small_cnn": {"weights": "random"}}],
@@ -99,9 +213,10 @@ def _fit(job: Job, pixels: np.ndarray, scored: np.ndarray, epochs: int = 12) -> 
             "head": {"weight_decay": 0.05},
         }
         experiment, folder = load_experiment(settings), RunFolder(Path(scratch))
-        images = Images(pixels.__getitem__, np.array(contents, f"S{KEY_LENGTH}"))
+        images = Images(pixels.__getitem__, np.array([digest(image.data) for image in pixels], f"S{KEY_LENGTH}"))
         [backbone] = experiment.backbones
-        fitter = Fitter(Setting(experiment, describe(backbone, (SIDE, SIDE)), backbone, images), folder, CPU)
-        model, _ = fitter.fit(job, lambda *_: None)
-        heads = [Head.load(folder.weights(network.head)).weights() for network in networks_in(model)]
-        return fitter.probabilities(model, scored), np.concatenate([v.ravel() for head in heads for v in head.values()])
+        fitter = Fitter(BackboneSetup(experiment, backbone_spec(backbone, (SIDE, SIDE)), backbone, images), folder, CPU)
+        model, _ = fitter.fit(task, lambda *_: None)
+        heads = [ClassificationHead.load(folder.weights(network.head)).weights() for network in networks_in(model)]
+        weights = np.concatenate([values.ravel() for head in heads for values in head.values()])
+        return fitter.probabilities(model, np.arange(2 * len(task.train), len(pixels))), weights

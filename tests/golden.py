@@ -18,8 +18,8 @@ import pydicom
 import torch
 
 from dr_lab.analysis.calibration import fit_blend, fit_calibration
-from dr_lab.analysis.comparison import Question, compare
-from dr_lab.analysis.decisions import decide, fit_rule, validation_score
+from dr_lab.analysis.comparison import CELL, Question, compare, probabilities_of
+from dr_lab.analysis.decisions import decide, tune, validation_score
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.audit.shortcuts import find_shortcuts
 from dr_lab.base.classes import Classes
@@ -31,19 +31,20 @@ from dr_lab.config.loading import load_experiment
 from dr_lab.config.training import Backbone, Inference
 from dr_lab.data import alignment
 from dr_lab.data.augmentation import AugmentedImages, Augmenter
-from dr_lab.data.cache import FACTS, ImageCache, Images
 from dr_lab.data.decoding import shared_range
+from dr_lab.data.image_cache import FACTS, ImageCache, Images
 from dr_lab.data.recipes import RECIPES, Recipe
 from dr_lab.data.sources.synthetic import generate
 from dr_lab.models.backbones import fetch_weights
 from dr_lab.models.encoder import Encoder
-from dr_lab.models.features import Augmented, FeatureBank
+from dr_lab.models.features import FeatureCache, augmented_view
 from dr_lab.models.hardware import CPU
-from dr_lab.models.spec import Joined, describe
-from dr_lab.planning.jobs import Job
-from dr_lab.planning.setting import Setting
+from dr_lab.models.spec import Combination
+from dr_lab.planning.backbone_setup import BackboneSetup
+from dr_lab.planning.backbone_specs import backbone_spec
+from dr_lab.planning.fit_task import FitTask
 from dr_lab.run_folder.folder import RunFolder
-from dr_lab.strategies import PARTS, Rows, Strategy
+from dr_lab.strategies import PARTS, ImbalanceStrategy, Rows
 from dr_lab.training.fitting import Fitter
 
 FILE = Path(__file__).with_suffix(".json")
@@ -111,7 +112,7 @@ def preprocessing(folder):
     return np.concatenate([*outputs, np.divide(shared_range(store.files.describe(paths[2:4])["range"]), 100)])
 
 
-def copies(folder):
+def duplicates(folder):
     rng, paths = np.random.RandomState(0), []
     for number in range(6):
         texture = cv2.resize(rng.randint(40, 220, (30, 30, 3), np.uint8), (120, 120), interpolation=cv2.INTER_CUBIC)
@@ -122,8 +123,8 @@ def copies(folder):
         }.items():
             paths.append(str(folder / f"{number}{name}.png"))
             cv2.imwrite(paths[-1], pixels)
-    store = ImageCache(Recipe.of(Preprocess()), (32, 32), finds_copies=True)
-    picture, transformed = store.copies(store.ingest(paths)[0])
+    store = ImageCache(Recipe.of(Preprocess()), (32, 32), finds_duplicates=True)
+    picture, transformed = store.duplicates(store.ingest(paths)[0])
     limits = [
         value for name, value in sorted(vars(alignment).items()) if name.isupper() and isinstance(value, int | float)
     ]
@@ -151,7 +152,7 @@ def augmentation(folder):
 
 
 def start(folder, name, stages=False):
-    spec = describe(Backbone(name=name, weights="random"), (32, 32), stages)
+    spec = backbone_spec(Backbone(name=name, weights="random"), (32, 32), stages)
     fetch_weights(spec, "random", folder / name)
     return spec, folder / name
 
@@ -166,9 +167,11 @@ def backbones(folder):
 def features(folder):
     outputs, rows = [], np.arange(6)
     for name in ("test_resnet", "test_vit"):
-        bank = FeatureBank(*start(folder, name, stages=True), images(), CPU)
-        views = [bank[bank.slots(Augmented(augmented(), copies), rows, rows % 2 + 1)] for copies in (False, True)]
-        outputs.append(condensed([bank.of(rows, "horizontal"), *views], 6))
+        stored = FeatureCache(*start(folder, name, stages=True), images(), CPU)
+        views = [
+            stored[stored.slots(augmented_view(augmented(), copies), rows, rows % 2 + 1)] for copies in (False, True)
+        ]
+        outputs.append(condensed([stored.of(rows, "horizontal"), *views], 6))
     return np.concatenate(outputs)
 
 
@@ -178,11 +181,11 @@ def fit(folder, strategy=None, backbone="small_cnn", **settings):
     settings = {"head": {"weight_decay": 0.05}, **settings, "training": training | settings.get("training", {})}
     experiment = load_experiment({"data": {"root": str(folder)}, "augmentation": MOVES, **settings})
     entry = Backbone(name=backbone, weights="random")
-    fitter = Fitter(Setting(experiment, describe(entry, (32, 32)), entry, images()), RunFolder(folder), CPU)
+    fitter = Fitter(BackboneSetup(experiment, backbone_spec(entry, (32, 32)), entry, images()), RunFolder(folder), CPU)
     train, validation = np.split(np.arange(len(LABELS)), 2)
     rows = Rows(LABELS[train], train // 2, GRADES)
-    job = Job(strategy or Strategy(), train, rows, validation, LABELS[validation], 0, len(train))
-    return fitter, *fitter.fit(job, lambda *_: None)
+    task = FitTask(strategy or ImbalanceStrategy(), train, rows, validation, LABELS[validation], 0, len(train))
+    return fitter, *fitter.fit(task, lambda *_: None)
 
 
 def fitted(folder, strategy=None, **settings):
@@ -211,7 +214,7 @@ def inference(folder):
         for average in ("probabilities", "votes")
     ]
     joined = [
-        Joined(how=how, members=members, columns=[[0, 1, 2], [-1, 0, 1]], weights=[0.3, 0.7])
+        Combination(how=how, members=members, columns=[[0, 1, 2], [-1, 0, 1]], weights=[0.3, 0.7])
         for how in ("mean", "product")
     ]
     return condensed([fitter.probabilities(model, np.arange(8)) for model in (*members, *joined)])
@@ -229,7 +232,7 @@ def decisions(folder):
     each = [Metrics(c, Evaluation(metric=m, decision=aim)) for c in TASKS for m in ("kappa", "auc") for aim in aims]
     return [
         *(validation_score(LABELS, guesses(0), one) for one in each),
-        *condensed([fit_rule(LABELS, guesses(0), one) for one in each]),
+        *condensed([tune(LABELS, guesses(0), one).rule for one in each]),
         *fit_calibration(LABELS, guesses(0)),
         *fit_blend(LABELS, [guesses(0), guesses(1)]),
     ]
@@ -245,7 +248,9 @@ def statistics(folder):
         columns |= {"argmax": probabilities.argmax(1), "tuned": decide(probabilities, np.array([0.7, 1.3]), GRADES)}
         blocks.append(pd.DataFrame(columns).astype(dict.fromkeys(("label", "argmax", "tuned"), str)))
     table = pd.concat(blocks, ignore_index=True)
-    found = compare(table, table[table.set == "clinic"], Question(GRADES, Evaluation(metric="kappa", per_patient=True)))
+    clinic = table[table.set == "clinic"].groupby(CELL)
+    calibrations = {cell: fit_calibration(LABELS, probabilities_of(rows, GRADES)) for cell, rows in clinic}
+    found = compare(table, calibrations, Question(GRADES, Evaluation(metric="kappa", per_patient=True)))
     numbers = found.summary[["value", "low", "high"]], found.verdicts[["difference", "low", "high", "p"]]
     return np.concatenate([10 * condensed([part.to_numpy(float)]) for part in numbers])
 
@@ -253,14 +258,14 @@ def statistics(folder):
 def strategy(name, folder):
     part = PARTS[name]()
     beside = (PARTS["ordinal"](),) * (name == "retrain_head")  # alone, it would only repeat plain training
-    return fitted(folder, Strategy((part, *beside)))
+    return fitted(folder, ImbalanceStrategy((part, *beside)))
 
 
 # Each output, with the versions in its key.
 CASES = {
     "synthetic": (synthetic, versions_of("synthetic")),
     "images": (preprocessing, versions_of("images")),
-    "copies": (copies, versions_of("images", "copies")),
+    "duplicates": (duplicates, versions_of("images", "duplicates")),
     "shortcuts": (shortcuts, versions_of("shortcuts", "metrics")),
     "augmentation": (augmentation, versions_of("augmentation")),
     "backbones": (backbones, versions_of("backbones")),

@@ -13,7 +13,7 @@ import yaml
 
 from dr_lab.base.errors import Faults
 from dr_lab.config.loading import load_experiment
-from dr_lab.data.files import ImageFiles
+from dr_lab.data.file_metadata import ImageFiles
 from dr_lab.data.sets import read_sets
 from dr_lab.planning.plan import make_plan
 from dr_lab.run_folder.finished import FinishedRun

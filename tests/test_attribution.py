@@ -13,8 +13,8 @@ import dr_lab
 from dr_lab import DrLabError
 from dr_lab.base import versions
 from dr_lab.config.loading import load_experiment
-from dr_lab.config.variants import variants_of
-from dr_lab.models.backbones import SmallCnn
+from dr_lab.config.sweep import expand_sweep
+from dr_lab.models.small_cnn import SmallCnn
 from dr_lab.strategies import PARTS
 from tests.helpers import experiment, of, picture, plan_of, probabilities, save, saved, write_dataset
 
@@ -34,7 +34,7 @@ def test_each_root_of_a_sweep_gives_its_own_files(tmp_path, monkeypatch):
     settings["data"] |= {"labels": "labels.csv", "images": "images"}
     (study := tmp_path / "study.yaml").write_text(yaml.safe_dump(settings))
     monkeypatch.chdir(tmp_path / "a")
-    for name, variant in variants_of(load_experiment(study)).items():
+    for name, variant in expand_sweep(load_experiment(study)).items():
         root = tmp_path / name[-1]
         assert (variant.data.labels, variant.data.images, variant.monitor) == (
             root / "labels.csv",
@@ -118,15 +118,16 @@ def test_pretraining_has_a_networks_settings_and_the_methods_say_so(tiny, tmp_pa
     assert fits[0].trainer.num_training_batches == 2  # 51 rows in batches of 32
     page = (results.path / "report.html").read_text()
     assert (
-        "pre-trained, with adamw at a rate of 0.001 (cosine schedule), a weight decay of 0.02 and batches of 32" in page
+        "pre-trained, with AdamW at a learning rate of 0.001 (cosine schedule), "
+        "a weight decay of 0.02 and batches of 32" in page
     )
-    assert "with sgd at a rate of 0.3 (cosine schedule), a weight decay of 5 and batches of 512" in page
+    assert "with SGD at a learning rate of 0.3 (cosine schedule), a weight decay of 5 and batches of 512" in page
 
 
 def test_the_methods_give_the_settings_of_the_chosen_variants(tiny):
     results = dr_lab.run(tiny, "sweep.grid={training.lr: [1e-9, 0.01]}", "evaluation.metric=auc", "training.epochs=8")
     assert set(saved(results).table("cells.csv").query("variant == 'best'").settings.str[:16]) == {"training.lr=0.01"}
-    assert "at a rate of 0.01 (" in (results.path / "report.html").read_text()
+    assert "at a learning rate of 0.01 (" in (results.path / "report.html").read_text()
 
 
 def test_the_reason_to_train_again_is_given(tmp_path, capsys, monkeypatch):

@@ -15,7 +15,7 @@ from dr_lab.models import hardware
 from dr_lab.models.backbones import fetch_weights
 from dr_lab.models.encoder import Encoder
 from dr_lab.models.hardware import CPU, Hardware
-from dr_lab.models.spec import describe
+from dr_lab.planning.backbone_specs import backbone_spec
 from dr_lab.training import trainer as training
 from tests.helpers import FINETUNE, QUIET, RESNET, experiment, plan_of, probabilities, write_dataset
 
@@ -31,7 +31,7 @@ def test_frozen_blocks_stay_bit_identical(tiny, tmp_path):
 def test_a_frozen_backbone_is_saved_as_it_came(tiny):
     dr_lab.run(tiny, RESNET)
     plan = plan_of(tiny, RESNET)
-    state = load_file(plan.folder.weights(plan.cells[0].setting.start_key))
+    state = load_file(plan.folder.weights(plan.cells[0].setup.start_key))
     assert state["bn1.num_batches_tracked"] == 0 and not state["bn1.running_mean"].any()
 
 
@@ -45,7 +45,7 @@ def test_a_frozen_backbone_is_saved_as_it_came(tiny):
     ],
 )
 def test_each_family_trains_with_its_own_scaling(name, side, mean, width, tmp_path):
-    spec = describe(Backbone(name=name, weights="random"), None)
+    spec = backbone_spec(Backbone(name=name, weights="random"), None)
     assert (spec.size, spec.mean[0], spec.width) == ((side, side), mean, width)
     settings = experiment(write_dataset(tmp_path / "data", (8, 8)), tmp_path / "run")
     module, data = dr_lab.lightning(
@@ -59,13 +59,13 @@ def test_each_family_trains_with_its_own_scaling(name, side, mean, width, tmp_pa
 
 def test_every_efficientnet_has_weights():
     assert all(
-        timm.models.get_pretrained_cfg(describe(Backbone(name=f"efficientnet_b{n}"), (32, 32)).model).has_weights
+        timm.models.get_pretrained_cfg(backbone_spec(Backbone(name=f"efficientnet_b{n}"), (32, 32)).model).has_weights
         for n in range(8)
     )
 
 
 def test_weights_come_from_a_file_or_not_at_all(tmp_path, monkeypatch):
-    original, spec = timm.create_model("test_resnet").eval(), describe(Backbone(name="test_resnet"), (32, 32))
+    original, spec = timm.create_model("test_resnet").eval(), backbone_spec(Backbone(name="test_resnet"), (32, 32))
     save_file(original.state_dict(), tmp_path / "own.safetensors")
     fetch_weights(spec, str(tmp_path / "own.safetensors"), tmp_path / "start")
     images = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
@@ -87,7 +87,7 @@ def test_weights_come_from_a_file_or_not_at_all(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["efficientnet_b0", "test_resnet", "test_vit"])
 @torch.no_grad()
 def test_folding_batch_norm_keeps_the_stage_features(name):
-    encoder = Encoder(describe(Backbone(name=name, weights="random"), (64, 64), stages=True), None)
+    encoder = Encoder(backbone_spec(Backbone(name=name, weights="random"), (64, 64), stages=True), None)
     images = torch.randint(256, (8, 64, 64, 3), dtype=torch.uint8)
     encoder(images)  # gives BatchNorm statistics to fold
     folded = encoder.folded()
@@ -138,7 +138,9 @@ def test_a_transformers_head_starts_on_standardised_stage_features(tiny, transfo
 
 @torch.no_grad()
 def test_only_transformers_take_bf16_on_a_cpu_and_keep_their_features(monkeypatch):
-    vit, resnet = (describe(Backbone(name=n, weights="random"), (64, 64), True) for n in ("test_vit", "test_resnet"))
+    vit, resnet = (
+        backbone_spec(Backbone(name=n, weights="random"), (64, 64), True) for n in ("test_vit", "test_resnet")
+    )
     automatic, full = (Hardware.for_training(Training(accelerator="cpu", precision=p)) for p in ("auto", "full"))
     monkeypatch.setattr(hardware, "_cpu_has_bf16", lambda: False)
     assert automatic.suited_to(vit).precision == "full"

@@ -1,13 +1,17 @@
+import itertools
 import subprocess
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dr_lab import DrLabError
+from dr_lab.base.grid import grid_point, grid_size, sample_grid
 from dr_lab.config.loading import load_experiment, shipped_experiments
-from dr_lab.config.variants import variants_of
+from dr_lab.config.sweep import expand_sweep
 from dr_lab.config.yaml_files import dump_experiment
-from dr_lab.strategies.catalogue import contenders_of
+from dr_lab.strategies.catalogue import strategy_trials
 from tests.helpers import cli
 
 
@@ -62,37 +66,47 @@ def test_extends_merges_blocks_but_keeps_its_own_run_folder(tmp_path):
 )
 def test_mistakes_name_their_key(tmp_path, text, message):
     with pytest.raises(DrLabError, match=message):
-        for variant in variants_of(load(tmp_path, f"data: {{root: x}}\n{text}")).values():
-            contenders_of(variant)
+        for variant in expand_sweep(load(tmp_path, f"data: {{root: x}}\n{text}")).values():
+            strategy_trials(variant)
 
 
 @pytest.mark.parametrize("name", shipped_experiments())
 def test_shipped_experiments_are_valid(name):
-    needs = ["data.root=x"] * (name != "demo")
-    for variant in variants_of(load_experiment(name, needs)).values():
-        assert contenders_of(variant)[0].name == "none"
+    needs = ["data.root=x"] * (name not in ("demo", "quick"))
+    for variant in expand_sweep(load_experiment(name, needs)).values():
+        assert next(iter(strategy_trials(variant))) == "none"
 
 
 def test_a_sweep_is_a_grid_or_a_seeded_sample_and_names_no_path(tmp_path):
     text = "data: {root: x}\nsweep: {grid: {training.lr: [0.1, 0.2, 0.3], data.root: [/a/b, /a/c]}}"
-    grid = variants_of(load(tmp_path, text))
+    grid = expand_sweep(load(tmp_path, text))
     assert {(v.training.lr, v.data.root.name) for v in grid.values()} == {(r, d) for r in (0.1, 0.2, 0.3) for d in "bc"}
     assert not any("/" in name for name in grid)
-    samples = [list(variants_of(load(tmp_path, text, "sweep.sample=3", f"sweep.seed={seed}"))) for seed in (0, 0, 1)]
+    samples = [list(expand_sweep(load(tmp_path, text, "sweep.sample=3", f"sweep.seed={seed}"))) for seed in (0, 0, 1)]
     assert samples[0] == samples[1] != samples[2] and len(samples[0]) == 3
 
 
 def test_settings_are_listed_tried_and_given_equal_trials(tmp_path):
     text = "data: {root: x}\nstrategies: [{fn_penalty: {cost: 2}}, {fn_penalty: {cost: {try: [4, 5, 6]}}}, focal]"
-    none, fixed, tried, focal = contenders_of(load(tmp_path, text))
-    assert fixed.name == "fn_penalty(cost=2)"
-    assert [trial.parts[0].cost for trial in (*fixed.trials, *tried.trials)] == [2, 2, 2, 4, 5, 6]
-    assert len(none.trials) == len({trial.parts[0].gamma for trial in focal.trials}) == 3
+    strategies = strategy_trials(load(tmp_path, text))
+    none, fixed, tried, focal = strategies.values()
+    assert list(strategies)[1] == "fn_penalty(cost=2)"
+    assert [trial.parts[0].cost for trial in (*fixed, *tried)] == [2, 2, 2, 4, 5, 6]
+    assert len(none) == len({trial.parts[0].gamma for trial in focal}) == 3
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.integers(1, 20), st.booleans())
+def test_a_grid_is_numbered_as_itertools_lists_it_and_sampled_without_repeats(lengths, count, keep_first):
+    grid = {key: range(length) for key, length in enumerate(lengths)}
+    points = [tuple(grid_point(grid, number).values()) for number in range(grid_size(grid))]
+    assert points == list(itertools.product(*grid.values()))
+    sample = sample_grid(len(points), count, 0, keep_first)
+    assert len(set(sample)) == min(count, len(points)) and max(sample) < len(points) and not (keep_first and sample[0])
 
 
 def test_retraining_the_head_brings_its_control(tmp_path):
     experiment = load(tmp_path, "data: {root: x}\nstrategies: [crt]\ntraining: {mode: finetune}")
-    assert [contender.name for contender in contenders_of(experiment)] == ["none", "crt", "retrain_head"]
+    assert list(strategy_trials(experiment)) == ["none", "crt", "retrain_head"]
 
 
 def test_an_error_is_a_message_and_a_failure():

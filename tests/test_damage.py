@@ -148,7 +148,7 @@ def test_a_checkpoint_with_one_wrong_byte_is_not_resumed(tmp_path):
 def test_a_lost_network_is_named_and_trained_again(tiny, fits, capsys):
     overrides = *FINETUNE, "strategies=crt", "evaluation.split=holdout"
     first, plan = dr_lab.run(tiny, *overrides), plan_of(tiny, *overrides)
-    network = plan.folder.weights(plan.cells[0].setting.network_key(plan.cells[0].jobs[0]))
+    network = plan.folder.weights(plan.cells[0].setup.network_key(plan.cells[0].tasks[0]))
     network.unlink()
     assert set(dr_lab.status(first.path).state) == {"failed"}
     fits.clear()

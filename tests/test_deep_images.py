@@ -56,8 +56,8 @@ def test_one_scale_serves_the_set_and_its_predictions(tmp_path):
         values[:4, :4], values[16, 16] = 65535 * (number % 3 == 0), 32780
         save(tmp_path / f"data/{number % 2}/{number}.png", values)
     settings = experiment(tmp_path / "data", tmp_path / "run")
-    study = plan_of(settings).first
-    images = study.settings["small_cnn"].images.batch(np.arange(24))
+    variant = plan_of(settings).first
+    images = variant.setups["small_cnn"].images.batch(np.arange(24))
     assert len(set(images[:, 16, 16, 0])) == 1 and images[12:].mean() > images[:12].mean() + 80
 
     rows = of(results := dr_lab.run(settings), strategy="none", fold=0).query("label == '1'")

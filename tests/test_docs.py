@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.loading import load_experiment, shipped_experiments
-from dr_lab.config.variants import variants_of
+from dr_lab.config.sweep import expand_sweep
 from dr_lab.data.recipes import RECIPES
 from dr_lab.data.sources.layouts import LAYOUTS
 from dr_lab.data.steps import STEPS
 from dr_lab.strategies import PARTS
-from dr_lab.strategies.catalogue import contenders_of
+from dr_lab.strategies.catalogue import strategy_trials
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -57,5 +57,5 @@ def test_commands_on_shipped_experiments_are_valid():
     assert len(commands) > 10
     for name, overrides in commands:
         assert name in shipped_experiments()
-        for variant in variants_of(load_experiment(name, shlex.split(overrides, comments=True))).values():
-            contenders_of(variant)
+        for variant in expand_sweep(load_experiment(name, shlex.split(overrides, comments=True))).values():
+            strategy_trials(variant)

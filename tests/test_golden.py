@@ -27,7 +27,7 @@ def test_every_version_has_a_known_output():
 
 @pytest.mark.parametrize(
     ("case", "owner", "name", "value"),
-    [("decisions", decisions, "SOFTNESS", 0.3), ("training", module, "BIAS_RATE", 0.04)],
+    [("decisions", decisions, "LABEL_SOFTENING", 0.3), ("training", module, "BIAS_LR", 0.04)],
 )
 def test_a_small_change_is_seen(case, owner, name, value, tmp_path, monkeypatch):
     monkeypatch.setattr(owner, name, value)

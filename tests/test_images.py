@@ -11,9 +11,9 @@ from PIL import Image
 
 from dr_lab import DrLabError
 from dr_lab.config.data import Preprocess
-from dr_lab.data import cache
-from dr_lab.data.cache import ImageCache
+from dr_lab.data import image_cache
 from dr_lab.data.decoding import UnreadableImageError, decode
+from dr_lab.data.image_cache import ImageCache
 from dr_lab.data.recipes import RECIPES, Recipe
 from dr_lab.data.steps import CropEye
 from tests.helpers import dicom, picture, save
@@ -145,7 +145,7 @@ def test_an_unknown_step_is_named():
 
 def test_the_cache_decodes_once_and_notices_a_change(tmp_path, monkeypatch):
     rng, calls = np.random.default_rng(5), []
-    monkeypatch.setattr(cache, "decode", lambda *arguments: calls.append(1) or decode(*arguments))
+    monkeypatch.setattr(image_cache, "decode", lambda *arguments: calls.append(1) or decode(*arguments))
     path = save(tmp_path / "глаз ü.bmp", picture(rng))
     first = ImageCache(recipe(), (32, 32)).ingest([str(path)])
     assert ImageCache(recipe(), (32, 32)).ingest([str(path)]) == first and len(calls) == 1

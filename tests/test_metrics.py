@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,11 +12,12 @@ from torchmetrics.functional import classification
 
 from dr_lab import DrLabError
 from dr_lab.analysis.calibration import fit_blend, fit_calibration, recalibrated
-from dr_lab.analysis.decisions import check_aim, decide, fit_rule
+from dr_lab.analysis.decisions import check_aim, decide, tune
 from dr_lab.analysis.metrics import Metrics
+from dr_lab.analysis.predictions import Predictions
+from dr_lab.analysis.registry import METRICS, metric_of
 from dr_lab.analysis.scoring import score
 from dr_lab.analysis.statistics import blocks_of
-from dr_lab.analysis.views import Scored
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
 
@@ -98,9 +101,26 @@ def test_published_rows_that_take_no_disease_as_positive(healthy, diseased, expe
     )
 
 
+def test_a_metrics_direction_comes_from_the_registry_whatever_its_class_is_called():
+    names = "sensitivity[log_loss]", "auc[slope]", "brier_recalibrated", "calibration_slope", "ppv[a]b[c]"
+    assert [metric_of(name).sign for name in names] == [1, 1, -1, 0, 1]
+    with pytest.raises(KeyError):
+        metric_of("brier_like")
+
+
+def test_a_new_entry_in_the_registry_is_scored_in_every_scope(monkeypatch):
+    jaccard = replace(METRICS["f1"], title="Jaccard index", compute=lambda tn, fp, fn, tp: (tp, tp + fp + fn))
+    monkeypatch.setitem(METRICS, "jaccard", jaccard)
+    labels, p = sample(3, 200, 0)
+    cell = Predictions(task(3).classes, labels, np.arange(200), p, None, p.argmax(1), p.argmax(1))
+    scores = score([[cell]], Evaluation(), False)
+    assert scores.value("macro_jaccard") == pytest.approx(reference.jaccard_score(labels, p.argmax(1), average="macro"))
+    assert scores.value("jaccard") == pytest.approx(reference.jaccard_score(labels > 0, p.argmax(1) > 0))
+
+
 def test_an_absent_class_is_undefined_not_zero():
     labels = np.array([0, 1, 2, 3] * 5)
-    cell = Scored(task(5).classes, labels, np.arange(20), np.eye(5)[labels], None, labels, labels)
+    cell = Predictions(task(5).classes, labels, np.arange(20), np.eye(5)[labels], None, labels, labels)
     scores = score([[cell]], Evaluation(), False)
     assert all(np.isnan(scores.value(name)) for name in ("auc", "sensitivity[4]", "ppv[4]", "balanced_accuracy"))
     assert scores.value("kappa") == scores.value("positive_auc") == 1
@@ -121,7 +141,7 @@ def test_cells_are_averaged_rates_are_pooled_and_blocks_are_left_out():
     for fold, shift in enumerate((0, 2)):
         labels, p = sample(2, 100, fold, shift)
         cells.append(
-            Scored(metrics.classes, labels, np.arange(100) // 2 + 50 * fold, p, None, p.argmax(1), p.argmax(1))
+            Predictions(metrics.classes, labels, np.arange(100) // 2 + 50 * fold, p, None, p.argmax(1), p.argmax(1))
         )
     scores = score([cells], Evaluation(), False)
     for place, block in ((0, -1), (8, 7)):
@@ -137,7 +157,7 @@ def test_cells_are_averaged_rates_are_pooled_and_blocks_are_left_out():
 
 def test_a_patient_is_as_ill_as_their_worst_eye():
     p = np.array([[0.9, 0.1, 0], [0.2, 0.7, 0.1], [0.1, 0.2, 0.7]])
-    patients = Scored(
+    patients = Predictions(
         task(3).classes, np.array([2, 0, 1]), np.array([0, 0, 1]), p, None, p.argmax(1), p.argmax(1)
     ).by_patient()
     assert (patients.labels.tolist(), patients.tuned.tolist()) == ([2, 1], [1, 2])
@@ -149,7 +169,7 @@ def test_a_patient_is_as_ill_as_their_worst_eye():
 )
 def test_tuning_undoes_a_shifted_prior_on_new_rows(count, ordinal, metric):
     metrics = task(count, ordinal, metric=metric)
-    rule = fit_rule(*sample(count, 500, 0, shift=4), metrics)
+    rule = tune(*sample(count, 500, 0, shift=4), metrics).rule
     labels, p = sample(count, 5000, 1, shift=4)
     ideal = measure(metrics, *sample(count, 5000, 1))[metric]
     assert (
@@ -163,11 +183,11 @@ def test_tuning_undoes_a_shifted_prior_on_new_rows(count, ordinal, metric):
 @pytest.mark.parametrize("held", ["sensitivity", "specificity"])
 def test_a_target_rate_is_met_and_no_more(count, ordinal, held):
     metrics, (labels, p) = task(count, ordinal, decision={held: 0.97}), sample(count, 550, 0)
-    assert 0.97 <= measure(metrics, labels, p, decide(p, fit_rule(labels, p, metrics), metrics.classes))[held] < 0.99
+    assert 0.97 <= measure(metrics, labels, p, decide(p, tune(labels, p, metrics).rule, metrics.classes))[held] < 0.99
 
 
 def test_a_cost_ratio_gives_the_bayes_threshold():
-    assert fit_rule(*sample(2, 20_000, 0), task(2, decision={"cost_ratio": 3})) == pytest.approx([1 / 4], abs=0.04)
+    assert tune(*sample(2, 20_000, 0), task(2, decision={"cost_ratio": 3})).rule == pytest.approx([1 / 4], abs=0.04)
 
 
 def test_fixed_cuts_are_on_the_expected_grade_or_the_positive_class():
@@ -175,7 +195,7 @@ def test_fixed_cuts_are_on_the_expected_grade_or_the_positive_class():
         task(3, decision={"cut_points": [0.5, 1.75]}),
         np.array([[0.6, 0.4, 0], [0.1, 0.1, 0.8], [0, 0.2, 0.8]]),
     )
-    assert decide(p, fit_rule(np.arange(3), p, metrics), metrics.classes).tolist() == [0, 1, 2]
+    assert decide(p, tune(np.arange(3), p, metrics).rule, metrics.classes).tolist() == [0, 1, 2]
     assert decide(np.array([[0.3, 0.7], [0.1, 0.9]]), np.array([0.2]), Classes(("ill", "well"), ("ill",))).tolist() == [
         0,
         1,

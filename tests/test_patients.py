@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import dr_lab
 from dr_lab import DrLabError
 from dr_lab.data.sources.patient_ids import patient_key
+from dr_lab.data.sources.patients import describe_patients
 from tests.helpers import dicom, experiment, plan_of, read_set, touch, write_dataset
 
 
@@ -105,7 +106,7 @@ def test_patients_in_paths_and_names(tmp_path, name):
     eyes = [(p, e, side) for p in range(1, 7) for e, side in enumerate(("left", "right"))]
     touch(tmp_path, *(name.format(c=(p + e) % 2, p=p, e=e, side=side, initial=side[0].upper()) for p, e, side in eyes))
     manifest = read_set(tmp_path)
-    assert sizes(manifest) == [2] * 6 and manifest.describe_patients().startswith("6, from ")
+    assert sizes(manifest) == [2] * 6 and describe_patients(manifest).startswith("6, from ")
     assert not read_set(tmp_path, group="none").has_patients
 
 
@@ -140,7 +141,7 @@ def test_numbered_folders_are_patients_and_a_shared_start_is_pointed_out(tmp_pat
     touch(tmp_path, *(f"idc/{8000 + p}/{c}/x.png" for p in range(9) for c in "01"))
     assert sizes(read_set(tmp_path / "idc")) == [2] * 9
     touch(tmp_path, *(f"oct/{p % 2}/CNV-{8000 + p}-{n}.png" for p in range(9) for n in "12"))
-    pattern = read_set(tmp_path / "oct").describe_patients().split("'")[1]
+    pattern = describe_patients(read_set(tmp_path / "oct")).split("'")[1]
     assert sizes(read_set(tmp_path / "oct", group_pattern=pattern)) == [2] * 9
 
 

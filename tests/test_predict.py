@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import dr_lab
 from dr_lab import DrLabError
@@ -36,7 +37,26 @@ def test_a_folds_model_gives_its_saved_predictions(copied):
         assert again.prediction.tolist() == saved.tuned.tolist()
 
 
-def test_the_default_is_the_leaders_fold_ensemble(copied):
+def test_a_loaded_model_goes_from_pixels_to_the_same_probabilities(copied):
+    run, images = copied
+    files = sorted(images.iterdir())[::9]
+    for strategy in STRATEGIES:
+        model = dr_lab.load_model(run, strategy=strategy)
+        pixels = model.preprocess(files)[0].float().requires_grad_()
+        found = model(pixels)
+        expected = probabilities(dr_lab.predict(run, files, strategy=strategy))
+        assert found.detach().numpy() == pytest.approx(expected, abs=1e-5)
+        assert torch.autograd.grad(found[:, 2].sum(), pixels)[0].abs().sum() > 0  # as a saliency map needs
+
+
+def test_a_loaded_model_can_be_exported(copied):
+    model = dr_lab.load_model(copied[0], strategy="two_stage")
+    [pixels] = model.preprocess(sorted(copied[1].iterdir())[:4])
+    exported = torch.export.export(model, (pixels,)).module()
+    assert exported(pixels.flip(0)).allclose(model(pixels).flip(0), atol=1e-6)
+
+
+def test_the_default_is_the_highest_scoring_arms_fold_ensemble(copied):
     run, images = copied
     summary = pd.read_csv(run / "summary.csv").query("set == 'held_out' and decision == 'tuned' and metric == 'kappa'")
     leader = summary.strategy[summary.value.idxmax()]

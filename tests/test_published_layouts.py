@@ -37,7 +37,7 @@ def test_a_table_for_each_part_whose_files_are_numbered_alike(tmp_path, name, fo
     touch(tmp_path, *expected)
     manifest = read_set(tmp_path)
     assert files_of(manifest, tmp_path) == expected
-    assert manifest.rows.part.value_counts().to_dict() == {"train": 4, "val": 4, "test": 4}
+    assert manifest.rows.subset.value_counts().to_dict() == {"train": 4, "val": 4, "test": 4}
     two = read_set(tmp_path, labels=[name.format("train"), name.format("test")])
     assert len(two.rows) == 8 and f"may hold labels: {name.format('valid')}." in two.describe()
 
@@ -150,7 +150,9 @@ def test_the_classes_are_found_at_their_own_level(tmp_path, pattern):
         *(pattern.format(n=n, c=c, part=("train", "test")[n % 2]) for n in range(3) for c in ("ill", "normal")),
     )
     manifest = read_set(tmp_path)
-    assert counts(manifest) == {"ill": 3, "normal": 3} and ("{part}" in pattern) == ("test" in set(manifest.rows.part))
+    assert counts(manifest) == {"ill": 3, "normal": 3} and ("{part}" in pattern) == (
+        "test" in set(manifest.rows.subset)
+    )
 
 
 def test_a_doubtful_level_is_asked_for(tmp_path):
@@ -172,7 +174,9 @@ def test_masks_and_a_folder_inside_itself_are_left_out(tmp_path):
     assert set(read_set(tmp_path).rows.image) == {"ill/x (1).png", "normal/y.png", "normal/face_mask.png"}
 
 
-@pytest.mark.parametrize(("kind", "message"), [("masks", "look like segmentation masks"), ("blank", "blank picture")])
+@pytest.mark.parametrize(
+    ("kind", "message"), [("masks", "look like segmentation masks"), ("blank", "blank when they are read")]
+)
 def test_many_masks_or_blank_images_stop_the_run(tmp_path, kind, message):
     rng = np.random.default_rng(0)
     for number in range(36):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from html import unescape
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import dr_lab
 from dr_lab import DrLabError
+from dr_lab.reporting.report_table import ReportTable, TableEntry
 from tests.helpers import experiment, write_dataset
 
 MARKUP = "<img src=x onerror=document.title=1>$_&|"
@@ -57,9 +59,34 @@ def test_the_page_stands_alone_and_holds_no_id_or_path(run):
     assert "2-fold" in page and "at most 3 epochs" in page and "random weights" in page
 
 
+def test_prose_tables_and_figures_use_display_names_and_files_keep_identifiers(run):
+    page = re.sub(r"<(style|script)>.*?</\1>|`.*?`|<[^>]*>", " ", (run / "report.html").read_text(), flags=re.S)
+    figures = [re.findall(r">([^<]+)</text>", path.read_text()) for path in run.glob("figures/*")]
+    assert all("class weights" in labels for labels in figures) and len(figures) == 3
+    shown = " ".join(
+        [page, *(label for labels in figures for label in labels), (run / "tables/held_out_tuned.md").read_text()]
+    )
+    assert not re.search(
+        r"\b(none|class_weights|undersample|argmax|held_out|balanced_accuracy)\b(?!\()", shown
+    )  # the column of settings quotes options as YAML has them
+    assert "Macro AUC is the mean" in page and "quadratic kappa" in page
+    assert set(pd.read_csv(run / "summary.csv").strategy) == {"none", "undersample", "class_weights", "focal"}
+
+
+def test_a_report_imports_no_torch(run):
+    code = f"import dr_lab, sys; dr_lab.report({str(run)!r}); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
 def test_text_stays_text_in_every_format(run):
     assert r"\<img src=x onerror=document.title=1\>\$\_\&\|" in (run / "tables/held_out_tuned.md").read_text()
-    assert r"$<$img src=x onerror=document.title=1$>$\$\_\&$|$" in (run / "tables/held_out_tuned.tex").read_text()
+    assert (
+        r"\ensuremath{<}img src=x onerror=document.title=1\ensuremath{>}\$\_\&$|$"
+        in (run / "tables/held_out_tuned.tex").read_text()
+    )
+    table = ReportTable("x", "caption", ["[a] & b"], [[TableEntry("*007 | 1e3 −")]])
+    assert r"{[}a{]} \& b" in table.latex() and "{*}007 $|$ 1e3 $-$" in table.latex()
+    assert r"| \*007 \| 1e3 −" in table.markdown()
     assert set(pd.read_csv(run / "predictions.csv").label) == {"0", MARKUP, "'=1+1"}
 
 
@@ -75,9 +102,9 @@ def test_in_a_browser(run, tmp_path):
     dom = subprocess.run(browser, capture_output=True, text=True, timeout=90).stdout
     found = json.loads(unescape(re.search(r"FOUND(\{.*\})END", dom).group(1)))
     falling, rising, aucs = found["orders"]
-    assert rising == falling[::-1] == ["class_weights", "focal", "none", "undersample"]
+    assert rising == falling[::-1] == ["class weights", "focal loss", "plain training", "undersampling"]
     assert aucs == sorted(aucs, reverse=True) and len(set(aucs)) > 1
-    assert found["title"] == "dr-lab: experiment" and MARKUP in found["text"] and "leads on kappa" in found["text"]
+    assert found["title"] == "dr-lab: experiment" and MARKUP in found["text"] and "Use plain training" in found["text"]
     assert len(found["pictures"]) == 3 and all(found["pictures"]) and not found["overflows"]
 
 
@@ -92,8 +119,10 @@ def test_shuffled_labels_give_chance_and_no_winner(tmp_path):
     assert "better" not in set(results.verdicts.query("metric == 'auc'").verdict)
 
 
-def test_the_answer_gives_the_leaders_score_on_an_external_set(tiny, tmp_path):
+def test_the_answer_gives_the_score_on_an_external_set(tiny, tmp_path):
     clinic = write_dataset(tmp_path / "clinic", (10, 6, 6), seed=11)
     results = dr_lab.run(tiny, "strategies=none", f"external.clinic.root={clinic}")
     [kappa] = results.summary.query("set == 'clinic' and metric == 'kappa' and decision == 'tuned'").value
-    assert f"the kappa of none is {kappa:.3f} on clinic" in (results.path / "report.html").read_text()
+    assert re.search(
+        f"Plain training reaches {kappa:.3f} .* on the external set clinic", (results.path / "report.html").read_text()
+    )

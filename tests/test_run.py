@@ -214,7 +214,7 @@ def test_a_failed_cell_does_not_stop_the_rest(tiny, monkeypatch, error, message)
             dr_lab.run(tiny)
     status = dr_lab.status(tiny["output"]).set_index("strategy")
     assert set(status.state["none"]) == {"done"} and set(status.state["class_weights"]) == {"failed"}
-    assert "2 cells missing" in (plan_of(tiny).folder.path / "report.html").read_text()
+    assert "it lacks 2 cells" in (plan_of(tiny).folder.path / "report.html").read_text()
     assert set(dr_lab.run(tiny).summary.strategy) == {"none", "class_weights"}
 
 
@@ -250,7 +250,7 @@ def test_corrected_external_labels_and_damaged_tables_are_noticed(tiny, tmp_path
 
 @pytest.mark.parametrize("parts", ["[undersample_ensemble, svm]", "[undersample, smote]"])
 def test_a_part_that_would_do_nothing_is_refused(tiny, parts):
-    with pytest.raises(DrLabError, match=r"nothing to train|both choose the rows"):
+    with pytest.raises(DrLabError, match=r"nothing to train|both choose the images"):
         plan_of(tiny, f"strategies=[{{both: {{parts: {parts}}}}}]")
 
 

@@ -53,7 +53,7 @@ def test_arrays_a_second_launch_and_a_grown_grid(tiny, tmp_path, cluster):
     folder = FinishedRun(Path(tiny["output"]))
     dr_lab.sweep(tiny, *overrides, cluster=cluster)
     first = submitted_jobs(folder)
-    assert sum("_" in job for job in set(first.values())) >= 4
+    assert sum("_" in task for task in set(first.values())) >= 4
     dr_lab.sweep(tiny, *overrides, cluster=cluster)
     assert submitted_jobs(folder) == first
 
@@ -75,9 +75,9 @@ def test_two_ranks_with_a_requeue(tiny, tmp_path, cluster):
     dr_lab.sweep(tiny, *overrides, "training.devices=2", cluster=cluster)
     until(lambda: any(folder.path.glob("work/training/*/last.ckpt")))
     assert dr_lab.status(folder.path).state.item() == "running"
-    job = next(iter(submitted_jobs(folder).values()))
-    subprocess.run(["scancel", "--signal=USR2", job], check=True)  # what Slurm sends before the time limit
-    until(lambda: queued_jobs().get(job) == "PENDING")
+    task = next(iter(submitted_jobs(folder).values()))
+    subprocess.run(["scancel", "--signal=USR2", task], check=True)  # what Slurm sends before the time limit
+    until(lambda: queued_jobs().get(task) == "PENDING")
     assert dr_lab.status(folder.path).state.item() == "waiting"
     assert_equals_local(tiny, tmp_path, *overrides)
     assert folder.table("cells.csv").hardware.item().startswith("2 ×")

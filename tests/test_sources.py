@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dr_lab import DrLabError
+from dr_lab.base.cache import cache_folder
 from dr_lab.base.csvs import read_csv, write_csv
 from dr_lab.base.errors import Faults
 from dr_lab.config.data import Data
-from dr_lab.data.files import ImageFiles
-from dr_lab.data.sources.manifest import read_labels
+from dr_lab.data.file_metadata import ImageFiles
 from dr_lab.data.sources.matching import find_files
-from dr_lab.data.sources.tables import read_table
+from dr_lab.data.sources.reading import read_labels
+from dr_lab.data.sources.table_files import read_table
 from tests.helpers import touch
 
 CLEAN = "image,grade,patient\n00123,0,p1\n123,1,p1\nNA,2,p2\nmüller,0,p3\n"
@@ -154,7 +155,7 @@ def test_class_folders_under_parts_without_strays_or_masks(tmp_path):
     for stray in (".DS_Store", "Thumbs.db"):
         (tmp_path / "Train/ill" / stray).write_bytes(b"x")
     manifest = read(tmp_path)
-    assert dict(zip(manifest.rows.image, manifest.rows.part, strict=True)) == {
+    assert dict(zip(manifest.rows.image, manifest.rows.subset, strict=True)) == {
         "Train/ill/a.png": "train",
         "Train/well/a.png": "train",
         "Train/well/b.png": "train",
@@ -180,13 +181,15 @@ def test_a_download_is_checked_kept_and_read(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/retinamnist_224.npz?download=1"
-        with pytest.raises(DrLabError, match="arrived with MD5"):
+        with pytest.raises(DrLabError, match=r"MD5 hash .* does not match"):
             read(None, download={"url": url, "md5": "a" * 32})
         with pytest.raises(DrLabError, match="404"):
             read(None, download={"url": url.replace("224", "1"), "md5": md5})
         read(None, download={"url": url, "md5": md5})
         server.shutdown()
     manifest = read(None, download={"url": url, "md5": md5})  # the server is gone
+    modes = {path.stat().st_mode for path in (*cache_folder("downloads").glob("*/*.npz"), *tmp_path.glob("*.npz"))}
+    assert len(modes) == 1  # as readable as any other file
     assert counts(manifest) == dict.fromkeys("01234", 3) and manifest.classes.ordinal
 
 

@@ -18,7 +18,7 @@ TWO = Classes(("a", "b"), ("b",))
 
 
 def table(labels, groups, parts=""):
-    return pd.DataFrame({"image": map(str, range(len(labels))), "target": labels, "group": groups, "part": parts})
+    return pd.DataFrame({"image": map(str, range(len(labels))), "target": labels, "group": groups, "subset": parts})
 
 
 @given(st.lists(st.integers(8, 60), min_size=2, max_size=5), st.integers(1, 4), st.integers(2, 5), st.integers(0, 99))

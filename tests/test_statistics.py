@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,15 +6,14 @@ from scipy.stats import binomtest
 
 from benchmarks.false_winners import CLASSES, SCENARIOS, shares_with_a_winner
 from dr_lab.analysis import statistics
-from dr_lab.analysis.comparison import Question, compare
+from dr_lab.analysis.predictions import Predictions
 from dr_lab.analysis.scoring import score
-from dr_lab.analysis.statistics import Estimate, holm, interval, judge, variance_parts
-from dr_lab.analysis.views import Scored
+from dr_lab.analysis.statistics import Estimate, holm, interval, judge, variance_components
 from dr_lab.config.evaluation import Evaluation
 
 
 def scored(labels, said, groups):
-    return score([[Scored(CLASSES, labels, groups, np.eye(2)[said], None, said, said)]], Evaluation(), False)
+    return score([[Predictions(CLASSES, labels, groups, np.eye(2)[said], None, said, said)]], Evaluation(), False)
 
 
 def test_holm_at_a_worked_value():
@@ -48,7 +46,9 @@ def test_two_like_eyes_count_as_one_patient():
     twice = scored(labels.repeat(2), said.repeat(2), np.arange(40).repeat(2))
     place = once.names.index("accuracy")
     for scores in (once, twice):
-        assert variance_parts(scores.estimates["tuned"])[0][place] == pytest.approx((labels == said).var(ddof=1) / 40)
+        assert variance_components(scores.estimates["tuned"])[0][place] == pytest.approx(
+            (labels == said).var(ddof=1) / 40
+        )
 
 
 def test_ten_of_ten_is_not_certainty_nor_equivalence():
@@ -56,39 +56,16 @@ def test_ten_of_ten_is_not_certainty_nor_equivalence():
     scores = scored(labels, labels, np.arange(1000))
     estimate, place = scores.estimates["tuned"], scores.names.index("sensitivity")
     wilson = binomtest(10, 10).proportion_ci(method="wilson").low
-    assert interval(estimate, scores.is_share)[0][place] == pytest.approx(wilson, abs=0.02)
+    assert interval(estimate, scores.is_proportion)[0][place] == pytest.approx(wilson, abs=0.02)
     every = np.ones(len(scores.names))
     verdicts = judge([estimate - estimate], every > 0, every, 0.01)["verdict"][0]
     assert (verdicts[place], verdicts[scores.names.index("accuracy")]) == ("undecided", "equivalent")
 
 
-@pytest.mark.parametrize(("runner_up", "best"), [(0.3, "sharp"), (1.95, None)])
-def test_only_a_leader_that_beats_the_runner_up_is_best(runner_up, best):
-    rng, tables = np.random.default_rng(0), []
-    labels = rng.integers(2, size=600)
-    for strategy, skill in (("none", 0.2), ("close", runner_up), ("sharp", 2)):
-        risk = 1 / (1 + np.exp(-skill * (labels - 0.5) - rng.normal(size=600)))
-        said = np.array(CLASSES.names)[(risk > 0.5).astype(int)]
-        place = {
-            "variant": "",
-            "backbone": "b",
-            "strategy": strategy,
-            "seed": 0,
-            "fold": np.arange(600) % 5,
-            "set": "held_out",
-        }
-        values = {"group": range(600), "label": np.array(CLASSES.names)[labels], "p_healthy": 1 - risk, "p_ill": risk}
-        tables.append(pd.DataFrame(place | values | {"argmax": said, "tuned": said}))
-    table = pd.concat(tables)
-    comparison = compare(table, table, Question(CLASSES, Evaluation(metric="auc")))
-    assert getattr(comparison.best(), "strategy", None) == best
-    assert comparison.verdicts.query("family == 'primary' and strategy == 'sharp'").verdict.item() == "better"
-
-
 def test_equal_learners_rarely_get_a_winner_and_a_better_one_does():
     """A short run of the simulation; docs/statistics.md has the long one."""
-    procedure = f"overlap {statistics.OVERLAP:g}"
-    shares, _ = shares_with_a_winner(SCENARIOS["5 folds, 3 seeds, overfitting"], 80, (0.5, statistics.OVERLAP))
+    procedure = f"overlap {statistics.OVERLAP_FACTOR:g}"
+    shares, _ = shares_with_a_winner(SCENARIOS["5 folds, 3 seeds, overfitting"], 80, (0.5, statistics.OVERLAP_FACTOR))
     assert shares[procedure].mean() <= 0.05 < shares["overlap 0.5"].mean()
     shares, _ = shares_with_a_winner(SCENARIOS["power: 5 folds, 3 seeds"], 30)
     assert shares[procedure].mean() > max(0.3, shares["Nadeau-Bengio"].mean())

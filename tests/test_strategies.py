@@ -10,13 +10,15 @@ from scipy.special import expit, softmax
 from scipy.stats import norm
 from torch.nn.functional import cross_entropy
 
+from dr_lab import DrLabError
 from dr_lab.base.classes import Classes
-from dr_lab.data.sampler import Draw, Sampler
-from dr_lab.models.heads import Cumulative, Gaussian, Head
-from dr_lab.planning.jobs import Job
-from dr_lab.strategies import PARTS, Context, Cost, Rows, Sampling, Strategy, register
+from dr_lab.data.draws import Draw, one_pass
+from dr_lab.data.sampler import StrategySampler
+from dr_lab.models.heads import ClassificationHead, Cumulative, Gaussian
+from dr_lab.planning.fit_task import FitTask
+from dr_lab.strategies import PARTS, Context, Cost, Ensemble, ImbalanceStrategy, Rows, Sampling, register
 from dr_lab.strategies.strategy import parts_of
-from dr_lab.testing import check_strategy
+from dr_lab.testing import check_strategy, parametrize_with_checks
 
 GRADES = Classes(("0", "1", "2"), ("1", "2"), ordinal=True)
 CONTEXT = Context(np.array([160, 30, 10]), GRADES)
@@ -25,7 +27,7 @@ COUNTS = st.lists(st.integers(1, 60), min_size=2, max_size=5)
 
 
 def strategy(*entries):
-    return Strategy(parts_of(list(entries)))
+    return ImbalanceStrategy(parts_of(list(entries)))
 
 
 def losses(*entries, context=CONTEXT):
@@ -38,37 +40,89 @@ def rows_with(counts):
 
 
 def sampler(entry, counts, steps=3, batch_size=20, **options):
-    return Sampler(partial(strategy(entry).draw, rows_with(counts)), steps, batch_size, 0, **options)
+    return StrategySampler(partial(strategy(entry).draw, rows_with(counts)), steps, batch_size, 0, **options)
 
 
-@pytest.mark.parametrize("name", ["none", *PARTS])
-def test_common_suite(name):
-    check_strategy(name)
+@parametrize_with_checks(["none", *PARTS, ["undersample", {"fn_penalty": {"cost": 2}}]])
+def test_common_suite(check):
+    check()
 
 
-def test_common_suite_on_a_combination():
-    check_strategy("undersample", {"fn_penalty": {"cost": 2}})
+@pytest.fixture
+def registered():
+    def add(part):
+        names.append(part.__name__)
+        return register(part.__name__)(part).name
+
+    names = []
+    yield add
+    for name in names:
+        PARTS.pop(name, None)
 
 
-def test_the_common_suite_can_fail(monkeypatch):
-    for name in ("careless", "idle"):
-        monkeypatch.setitem(PARTS, name, Cost)
-        del PARTS[name]
+class Careless(Sampling):
+    raises_recall = False
 
-    @register("careless")
-    class Careless(Sampling):
-        def draw(self, rows, once, fresh):
-            return Draw.of(np.random.default_rng().permutation(len(rows.labels)))
+    def draw(self, rows, once, fresh):
+        return Draw.of(np.random.default_rng().permutation(len(rows.labels)))
 
-    @register("idle")
-    class Idle(Cost):
-        def adjust(self, losses, logits, labels, context):
-            return losses
 
-    with pytest.raises(AssertionError, match="not repeatable"):
-        check_strategy("careless")
-    with pytest.raises(AssertionError, match="recall moved"):
-        check_strategy("idle")
+class Beyond(Sampling):
+    def draw(self, rows, once, fresh):
+        return Draw.of(np.arange(-1, len(rows.labels)))
+
+
+class Idle(Cost):
+    raises_recall = False
+
+    def adjust(self, losses, logits, labels, context):
+        return losses
+
+
+class Reshuffled(Sampling):
+    """Plain training with other luck, which claims to raise the recall."""
+
+    shift: int = 0
+
+    def draw(self, rows, once, fresh):
+        return Draw.of(np.roll(np.arange(len(rows.labels)), self.shift))
+
+
+class Harmful(Cost):
+    raises_recall = False
+
+    def adjust(self, losses, logits, labels, context):
+        return losses * (labels == 0)
+
+
+@pytest.mark.parametrize(
+    ("part", "check"),
+    [
+        (Careless, "check_is_repeatable"),
+        (Beyond, "check_draws_training_images"),
+        (Idle, "check_has_an_effect"),
+        (Harmful, "check_rare_class_recall"),
+    ],
+)
+def test_a_check_that_fails_is_named(registered, part, check, capsys):
+    with pytest.raises(AssertionError, match=f"{check}: failed"):
+        check_strategy(registered(part))
+    assert "check_gives_probabilities: passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shift", range(1, 5))
+def test_luck_does_not_pass_for_a_gain_in_recall(registered, shift):
+    with pytest.raises(AssertionError, match=r"^check_rare_class_recall: failed"):
+        check_strategy({registered(Reshuffled): {"shift": shift}})
+
+
+@pytest.mark.parametrize(("kind", "lack"), [(Cost, "the method `adjust`"), (Ensemble, "`members` and `join")])
+def test_a_part_without_its_hook_is_refused_at_once(registered, kind, lack):
+    class Unfinished(kind):
+        pass
+
+    with pytest.raises(DrLabError, match=lack):
+        registered(Unfinished)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +193,9 @@ def test_the_svm_head_separates_rings_that_no_line_can(classes):
     angles = rng.uniform(0, 7, (2, len(rows.labels)))
     seen, unseen = (np.stack([np.cos(angles), np.sin(angles)], 2) * (0.3 + rows.labels)[:, None]).astype(np.float32)
     base = {"centre": np.zeros(2), "scale": np.ones(2), "offset": np.zeros(classes)}
-    p = Head.of(base | parts_of("svm")[0].fit(seen, rows, 0), "kernel").probabilities(unseen)
+    p = ClassificationHead.of(base | parts_of("svm")[0].fit(seen, rows, 0), "kernel")(torch.from_numpy(unseen)).softmax(
+        1
+    )
     assert p[np.arange(len(p)), rows.labels].mean() > 0.85
 
 
@@ -159,13 +215,13 @@ def test_smote_interpolates_within_a_class_also_on_integers():
 def test_each_draw_has_its_class_sizes(counts):
     labels, counts = rows_with(counts).labels, np.array(counts)
     sizes = {
-        name: np.bincount(labels[sampler(name, counts).one_pass().rows])
+        name: np.bincount(labels[one_pass(sampler(name, counts).draw, 0).rows])
         for name in ("undersample", "oversample", "sqrt_sampling", "crt")
     }
     assert (sizes["undersample"] == counts.min()).all() and (sizes["oversample"] == counts.max()).all()
     assert np.abs(sizes["sqrt_sampling"] - counts.sum() * counts**0.5 / (counts**0.5).sum()).max() <= 1
     assert len(set(sizes["crt"])) == 1
-    passes = [sampler("augment_to_balance", counts).one_pass(number) for number in (0, 1)]
+    passes = [one_pass(sampler("augment_to_balance", counts).draw, 0, number) for number in (0, 1)]
     first, second = (set(zip(draw.rows, draw.copies, strict=True)) for draw in passes)
     assert first == second and len(first) == len(counts) * counts.max()
     assert {row for row, copy in first if not copy} == set(range(len(labels)))
@@ -179,33 +235,37 @@ def test_every_batch_has_its_shares(counts, size):
         ("stratified_batches", np.divide(counts, sum(counts)), 3),
     ):
         for order in sampler(name, counts, 6, size):
-            assert np.abs(np.bincount(labels[order.rows], minlength=len(counts)) - size * shares).max() < slack
+            assert np.abs(np.bincount(labels[order["indices"]], minlength=len(counts)) - size * shares).max() < slack
 
 
 @given(COUNTS, st.integers(1, 3), st.integers(1, 3), st.integers(0, 5))
 def test_ranks_and_accumulation_share_one_draw(counts, ranks, accumulate, epoch):
     def seen(**options):
         return [
-            list(zip(order.rows, order.seeds, strict=True))
+            list(zip(order["indices"], order["seeds"], strict=True))
             for order in sampler("oversample", counts, epoch=epoch, **options)
         ]
 
-    shared = [seen(rank=rank, ranks=ranks, accumulate=accumulate) for rank in range(ranks)]
+    shared = [seen(rank=rank, num_replicas=ranks, accumulate=accumulate) for rank in range(ranks)]
     for step, batch in enumerate(seen()):
-        pieces = [piece for own in shared for piece in own[step * accumulate : (step + 1) * accumulate]]
+        pieces = [piece for batches in shared for piece in batches[step * accumulate : (step + 1) * accumulate]]
         assert sorted(batch) == sorted(pair for piece in pieces for pair in piece)
 
 
 def test_epochs_go_through_every_row_equally_and_undersampling_is_fixed_or_fresh():
     def drawn(entry, epochs, **options):
-        return np.concatenate([sampler(entry, [50, 10], 2, 20, **options).whole_epoch(epoch).rows for epoch in epochs])
+        return np.concatenate(
+            [x["indices"] for n in epochs for x in sampler(entry, [50, 10], 2, 20, epoch=n, **options)]
+        )
 
     assert (np.bincount(drawn("none", range(3))) == 2).all()
     assert (
         len(set(drawn("undersample", range(9)))) == 20
         and len(set(drawn({"undersample": {"fresh": True}}, range(9)))) > 50
     )
-    assert set(drawn("undersample", [0, 1], epochs_a_round=2)) != set(drawn("undersample", [2, 3], epochs_a_round=2))
+    assert set(drawn("undersample", [0, 1], epochs_per_round=2)) != set(
+        drawn("undersample", [2, 3], epochs_per_round=2)
+    )
 
 
 def test_mixup_partners_are_balanced_and_light():
@@ -218,14 +278,14 @@ def test_mixup_partners_are_balanced_and_light():
 @pytest.mark.parametrize(("name", "copies"), [("smote_geometric", 238_013), ("two_stage", 29_253)])
 def test_copies_for_full_balance_on_eyepacs(name, copies):
     rows = rows_with([65_343, 6_205, 13_153, 2_087, 1_914])
-    job = Job(strategy(name), rows.groups, rows, rows.groups[:0], rows.labels[:0], 0, len(rows.labels))
-    assert sum(leaf.copies for leaf in job.leaves()) == copies
-    assert sum(leaf.share for leaf in job.leaves()) == pytest.approx(1)
+    task = FitTask(strategy(name), rows.groups, rows, rows.groups[:0], rows.labels[:0], 0, len(rows.labels))
+    assert sum(leaf.copies for leaf in task.leaves()) == copies
+    assert sum(leaf.budget_share for leaf in task.leaves()) == pytest.approx(1)
 
 
 def test_every_piece_of_a_balanced_batch_is_balanced():
     labels = rows_with([30, 6]).labels
-    assert {labels[order.rows].mean() for order in sampler("balanced_batches", [30, 6], accumulate=2)} == {0.5}
+    assert {labels[order["indices"]].mean() for order in sampler("balanced_batches", [30, 6], accumulate=2)} == {0.5}
 
 
 def test_heavy_mixup_raises_the_rare_classes_recall(monkeypatch):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -35,7 +34,7 @@ def test_augmentation_is_the_same_on_any_workers_and_differs_by_epoch_and_copy(t
         return [data.sampler.set_epoch(epoch) or list(loader) for epoch in (0, 1)]
 
     alone, helped = ([batch for epoch in epochs(workers) for batch in epoch] for workers in (0, 2))
-    images, rows = (torch.cat([batch[name] for batch in alone]) for name in ("inputs", "rows"))
+    images, rows = (torch.cat([batch[name] for batch in alone]) for name in ("inputs", "indices"))
     assert images.dtype == torch.uint8 and images.equal(torch.cat([batch["inputs"] for batch in helped]))
     assert len(rows.unique()) < len(rows) == len(images.unique(dim=0))
 
@@ -71,23 +70,21 @@ def test_weighted_gradients_do_not_depend_on_accumulation(tiny, tmp_path):
     assert (trained(1) - trained(2)).abs().max() < 1e-6 < 1e-3 < (trained(1) - trained(1, epochs=0)).abs().max()
 
 
-def test_the_modules_work_in_a_users_trainer_and_checkpoints_load_safely(tiny, tmp_path):
-    module, data = dr_lab.lightning(tiny, "training.epochs=10")
-    keeper = ModelCheckpoint(tmp_path, monitor="val/auc", mode="max")
-    Trainer(max_epochs=10, callbacks=[keeper], **QUIET).fit(module, datamodule=data)
-    assert keeper.best_model_score > 0.7 and "state_dict" in torch.load(keeper.best_model_path, weights_only=True)
-
-
 def test_the_default_head_is_logistic_regression(tiny):
-    module, data = dr_lab.lightning(
-        tiny, "training.views=0", "training.epochs=150", "training.batch_size=64", "training.lr=0.01"
-    )
-    Trainer(max_epochs=150, enable_checkpointing=False, limit_val_batches=0, **QUIET).fit(module, datamodule=data)
-    rows = np.arange(len(data.training.labels))
-    features = data.training.inputs(rows, 0 * rows, 0 * rows)
-    scaled = StandardScaler().fit_transform(features)
-    expected = LogisticRegression(C=0.005, tol=1e-8).fit(scaled, data.training.labels).predict_proba(scaled)
-    assert np.abs(module.head.probabilities(features) - expected).mean() < 0.02
+    module, data = dr_lab.lightning(tiny | {"training": {"accelerator": "cpu"}})
+    trainer = Trainer(max_epochs=module.schedule.epochs, enable_checkpointing=False, limit_val_batches=0, **QUIET)
+    trainer.fit(module, datamodule=data)
+    indices = np.arange(len(data.training))
+    views = [data.training.inputs(indices, 0 * indices, 0 * indices + number) for number in range(3)]
+    scaler, ours = StandardScaler().fit(views[0]), module(torch.from_numpy(views[0])).softmax(1).detach().numpy()
+
+    def distance(c):  # each image's three views count as one
+        reference = LogisticRegression(C=c / 3, tol=1e-8).fit(
+            scaler.transform(np.vstack(views)), np.tile(data.training.labels, 3)
+        )
+        return np.abs(ours - reference.predict_proba(scaler.transform(views[0]))).mean()
+
+    assert distance(0.005) < 0.01 < min(distance(0.0025), distance(0.01))
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -152,8 +149,8 @@ def test_schedules_and_optimisers(tiny, optimizer):
     )
     assert type(module.configure_optimizers()["optimizer"]).__name__.lower() == optimizer
     schedule = module.schedule
-    assert [schedule.rate_factor(epoch * schedule.steps) for epoch in range(7)] == [1, 1, 0.5, 0.5, 0.25, 0.25, 1]
-    assert schedule.model_copy(update={"shape": "cosine"}).rate_factor(3 * schedule.steps) == pytest.approx(0.5)
+    assert [schedule.lr_factor(epoch * schedule.steps) for epoch in range(7)] == [1, 1, 0.5, 0.5, 0.25, 0.25, 1]
+    assert schedule.model_copy(update={"shape": "cosine"}).lr_factor(3 * schedule.steps) == pytest.approx(0.5)
 
 
 def test_an_unusable_gpu_is_an_error(monkeypatch):

@@ -1,10 +1,10 @@
-"""Recalibration and blend weights, fitted on inner validation by least log loss."""
+"""Recalibration and blend weights, fitted on the validation images by least log loss."""
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
-from dr_lab.analysis.metrics import SMALLEST_PROBABILITY
+from dr_lab.analysis.formulas import SMALLEST_PROBABILITY
 
 
 def log_of(probabilities: np.ndarray) -> np.ndarray:
@@ -22,7 +22,7 @@ def fit_calibration(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray
     def loss_and_slope(fit: np.ndarray) -> tuple[float, np.ndarray]:
         fitted = log_softmax(fit[0] * logs + fit[1:], 1)
         excess = np.exp(fitted) - truth
-        pull = 0.25 * (fit - unchanged)  # a weak prior keeps the answer finite when the rows are separable
+        pull = 0.25 * (fit - unchanged)  # a weak prior keeps the answer finite when the classes are separable
         slope = np.append((excess * logs).sum(), excess.sum(0)) + pull
         return 0.5 * pull @ (fit - unchanged) - (fitted * truth).sum(), slope
 

@@ -1,7 +1,7 @@
 """From saved predictions to the summary and the verdicts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import NamedTuple
@@ -9,21 +9,24 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dr_lab.analysis.calibration import fit_calibration, recalibrated
-from dr_lab.analysis.metrics import direction
+from dr_lab.analysis.calibration import recalibrated
+from dr_lab.analysis.metrics import Metrics
+from dr_lab.analysis.predictions import DECISIONS, Predictions
+from dr_lab.analysis.registry import metric_of
 from dr_lab.analysis.scoring import Scores, score
 from dr_lab.analysis.statistics import interval, judge
-from dr_lab.analysis.views import DECISIONS, Scored
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.config.experiment import BASELINE, HELD_OUT
 
-LEARNER = ["variant", "backbone", "strategy"]
-CELL = [*LEARNER, "seed", "fold"]
+ARM = ["variant", "backbone", "strategy"]
+CELL = [*ARM, "seed", "fold"]
 VERDICT = ["set", "decision", "metric", "difference", "low", "high", "p", "verdict"]
 
 
-class Learner(NamedTuple):
+class Arm(NamedTuple):
+    """One line of the comparison. Its cells are its folds and seeds."""
+
     variant: str
     backbone: str
     strategy: str
@@ -31,7 +34,7 @@ class Learner(NamedTuple):
 
 @dataclass(frozen=True)
 class TwoLabels:
-    """An external set's own classes, and which of the model's its positive one stands for."""
+    """An external set's two classes, and which of the model's its positive one stands for."""
 
     classes: Classes
     stands_for: tuple[str, ...]
@@ -55,18 +58,22 @@ class Question:
 @dataclass(frozen=True)
 class Comparison:
     question: Question
-    scores: dict[str, dict[Learner, Scores]]  # by set
+    scores: dict[str, dict[Arm, Scores]]  # by set
     summary: pd.DataFrame
     verdicts: pd.DataFrame
     backbones: pd.DataFrame
 
-    def ranking(self) -> list[Learner]:
-        """The primary family, best first."""
-        held_out, metric = self.scores.get(HELD_OUT, {}), self.question.metric
-        learners = [learner for learner in held_out if learner.variant == self.question.variant]
-        return sorted(
-            learners, key=lambda x: -np.nan_to_num(direction(metric) * held_out[x].value(metric), nan=-np.inf)
-        )
+    @property
+    def metrics(self) -> Metrics:
+        return next(iter(self.scores[HELD_OUT].values())).metrics
+
+    @staticmethod
+    def rows_of(table: pd.DataFrame, arm: Arm, on: str = HELD_OUT) -> pd.DataFrame:
+        """An arm's tuned rows of the summary or the verdicts, by metric."""
+        return _matching(table, **arm._asdict(), set=on, decision="tuned").set_index("metric")
+
+    def ranking(self) -> list[Arm]:
+        return rank_arms(self.summary, self.question)
 
     def between(self, pairs: list[tuple[Scores, str, Scores, str]]) -> pd.DataFrame:
         """Judges pairs of (scores, decision) on the chosen metric, as one family."""
@@ -76,20 +83,27 @@ class Comparison:
             {name: values[:, first.names.index(self.question.metric)] for name, values in judged.items()}
         )
 
-    def best(self) -> Learner | None:
-        """The leader, if it beats each of the others, and its verdict against the baseline stands corrected."""
-        leader, *others = self.ranking()
+    def recommended(self) -> Arm | None:
+        """The highest-scoring of plain training and the strategies that beat it by what may be enough to matter."""
+        better = self.verdicts[(self.verdicts.family == "primary") & (self.verdicts.verdict == "better")]
+        better = better[np.maximum(better.high, -better.low) > self.question.evaluation.margin]
+        winners = set(map(Arm._make, better[ARM].to_numpy()))
+        return next((arm for arm in self.ranking() if arm.strategy == BASELINE or arm in winners), None)
+
+    def beats(self, one: Arm, other: Arm) -> bool:
         held_out = self.scores[HELD_OUT]
-        beats = [
-            self.between([(held_out[leader], "tuned", held_out[x], "tuned")]).verdict[0] == "better" for x in others
-        ]
-        primary = self.verdicts[(self.verdicts.family == "primary") & (self.verdicts.backbone == leader.backbone)]
-        stands = (
-            (primary.verdict == "worse").all()
-            if leader.strategy == BASELINE
-            else (primary.verdict[primary.strategy == leader.strategy] == "better").any()
-        )
-        return leader if others and all(beats) and stands else None
+        return bool(self.between([(held_out[one], "tuned", held_out[other], "tuned")]).verdict[0] == "better")
+
+
+def _matching(table: pd.DataFrame, **values: str) -> pd.DataFrame:
+    return table[np.logical_and.reduce([table[column] == value for column, value in values.items()])]
+
+
+def rank_arms(summary: pd.DataFrame, question: Question) -> list[Arm]:
+    """The arms of the primary comparison, from the best score to the worst."""
+    rows = _matching(summary, variant=question.variant, set=HELD_OUT, decision="tuned", metric=question.metric)
+    order = np.argsort(-metric_of(question.metric).sign * rows.value.to_numpy(float), kind="stable")  # NaN goes last
+    return list(map(Arm._make, rows[ARM].to_numpy()[order]))
 
 
 def probabilities_of(rows: pd.DataFrame, classes: Classes) -> np.ndarray:
@@ -102,26 +116,19 @@ def numbers_of(column: pd.Series, classes: Classes) -> np.ndarray:
 
 def compare(
     predictions: pd.DataFrame,
-    validation: pd.DataFrame,
+    calibrations: Mapping[tuple, np.ndarray],
     question: Question,
-    runtimes: dict[Learner, float] | None = None,
+    runtimes: dict[Arm, float] | None = None,
 ) -> Comparison:
-    labels, probabilities = (
-        numbers_of(validation.label, question.classes),
-        probabilities_of(validation, question.classes),
-    )
-    calibrations = {
-        cell: fit_calibration(labels[rows], probabilities[rows])
-        for cell, rows in validation.groupby(CELL, observed=True).indices.items()
-    }
-    scores: dict[str, dict[Learner, Scores]] = defaultdict(dict)
-    for name, learner, cells in _cells(predictions, calibrations, question):
-        for suffix, view in _views(name, learner, question).items():
-            scores[name + suffix][learner] = score(
-                [[view(cell) for cell in row] for row in cells],
+    """`predictions` has the columns of predictions.csv, and `calibrations` has the values of CELL as its keys."""
+    scores: dict[str, dict[Arm, Scores]] = defaultdict(dict)
+    for name, arm, cells in _cells(predictions, calibrations, question):
+        for suffix, level in _levels(name, arm, question).items():
+            scores[name + suffix][arm] = score(
+                [[level(cell) for cell in row] for row in cells],
                 question.evaluation,
-                on_other_patients=name != HELD_OUT,
-                runtime=(runtimes or {}).get(learner, 0),
+                is_external=name != HELD_OUT,
+                runtime=(runtimes or {}).get(arm, 0),
             )
     return Comparison(
         question, dict(scores), _summary(scores), _verdicts(scores, question), _backbones(scores, question)
@@ -129,14 +136,14 @@ def compare(
 
 
 def _cells(
-    predictions: pd.DataFrame, calibrations: dict[tuple, np.ndarray], question: Question
-) -> Iterator[tuple[str, Learner, list[list[Scored]]]]:
+    predictions: pd.DataFrame, calibrations: Mapping[tuple, np.ndarray], question: Question
+) -> Iterator[tuple[str, Arm, list[list[Predictions]]]]:
     classes = question.classes
     for name, table in predictions.groupby("set", observed=True, sort=False):
-        own = question.two_label_sets.get(name.split(":")[0])
-        whole = Scored(
+        two_labels = question.two_label_sets.get(name.split(":")[0])
+        whole = Predictions(
             classes,
-            numbers_of(table.label, own.classes if own else classes),
+            numbers_of(table.label, two_labels.classes if two_labels else classes),
             pd.factorize(table.group.astype(str), sort=True)[0],
             probabilities_of(table, classes),
             None,
@@ -144,103 +151,105 @@ def _cells(
         )
         if "patient" in table:
             whole = replace(whole, patients=pd.factorize(table.patient.astype(str), sort=True)[0])
-        found: dict[Learner, dict[int, dict[int, Scored]]] = defaultdict(lambda: defaultdict(dict))
+        found: dict[Arm, dict[int, dict[int, Predictions]]] = defaultdict(lambda: defaultdict(dict))
         for key, rows in sorted(table.groupby(CELL, observed=True).indices.items(), key=lambda item: item[1][0]):
             cell = whole[rows]
             if key in calibrations:
                 cell = replace(cell, recalibrated=recalibrated(cell.probabilities, calibrations[key]))
-            if own:
-                ill = int(own.classes.is_positive.argmax())
+            if two_labels:
+                ill = int(two_labels.classes.is_positive.argmax())
                 cell = cell.merged(
-                    own.classes, np.where(np.isin(classes.names, own.stands_for), ill, 1 - ill), cell.labels
+                    two_labels.classes,
+                    np.where(np.isin(classes.names, two_labels.stands_for), ill, 1 - ill),
+                    cell.labels,
                 )
-            found[Learner(*key[:3])][key[3]][key[4]] = cell
-        for learner, seeds in found.items():
-            yield name, learner, [[seeds[seed][fold] for fold in sorted(seeds[seed])] for seed in sorted(seeds)]
+            found[Arm(*key[:3])][key[3]][key[4]] = cell
+        for arm, seeds in found.items():
+            yield name, arm, [[seeds[seed][fold] for fold in sorted(seeds[seed])] for seed in sorted(seeds)]
 
 
-def _views(name: str, learner: Learner, question: Question) -> dict[str, Callable[[Scored], Scored]]:
-    views: dict[str, Callable[[Scored], Scored]] = {"": lambda cell: cell}
+def _levels(name: str, arm: Arm, question: Question) -> dict[str, Callable[[Predictions], Predictions]]:
+    """How a set is scored, under the suffix of its name: by image, by patient, and by a cascade's stage."""
+    levels: dict[str, Callable[[Predictions], Predictions]] = {"": lambda cell: cell}
     if question.evaluation.per_patient:
-        views[":patient"] = Scored.by_patient
+        levels[":patient"] = Predictions.by_patient
     healthy = next(iter(question.cascades.values()), None)
-    is_staged = learner.strategy == BASELINE or question.cascades.get(learner.strategy) == healthy
+    is_staged = arm.strategy == BASELINE or question.cascades.get(arm.strategy) == healthy
     if healthy and is_staged and name.split(":")[0] not in question.two_label_sets:
         number = question.classes.names.index(healthy)
-        views[":stage1"] = lambda cell: cell.stages(number)[0]
-        views[":stage2"] = lambda cell: cell.stages(number)[1]
-    return views
+        levels[":stage1"] = lambda cell: cell.screening_stage(number)
+        levels[":stage2"] = lambda cell: cell.grading_stage(number)
+    return levels
 
 
 def _about(name: str, scores: Scores) -> dict[str, object]:
     return {"set": name, "positive": " ".join(scores.metrics.classes.positive), "prevalence": scores.prevalence}
 
 
-def _table(parts: list[dict[str, object]], columns: list[str]) -> pd.DataFrame:
+def _table(blocks: list[dict[str, object]], columns: list[str]) -> pd.DataFrame:
     columns = [*columns, "positive", "prevalence"]
-    return pd.concat(map(pd.DataFrame, parts), ignore_index=True)[columns] if parts else pd.DataFrame(columns=columns)
+    return pd.concat(map(pd.DataFrame, blocks), ignore_index=True)[columns] if blocks else pd.DataFrame(columns=columns)
 
 
-def _summary(scores: dict[str, dict[Learner, Scores]]) -> pd.DataFrame:
-    parts = []
-    for name, learners in scores.items():
-        for learner, own in learners.items():
-            for decision, estimate in own.estimates.items():
-                low, high = interval(estimate, own.is_share)
-                agreement = np.array([("kappa" in m or "mcc" in m) for m in own.names])
-                loss = np.array([direction(m) < 0 for m in own.names])
-                parts.append(
-                    learner._asdict()
-                    | _about(name, own)
-                    | {
-                        "decision": decision,
-                        "metric": own.names,
-                        "value": estimate.value,
-                        "support": estimate.support.round(2),
-                    }
-                    | {"low": np.where(loss, low.clip(0), low), "high": np.where(agreement, high.clip(max=1), high)}
-                )
-    return _table(parts, [*LEARNER, "set", "decision", "metric", "value", "low", "high", "support"])
+def _summary(scores: dict[str, dict[Arm, Scores]]) -> pd.DataFrame:
+    blocks = []
+    for name, arms in scores.items():
+        for arm, scored in arms.items():
+            lowest, highest = np.array([(metric.lowest, metric.highest) for metric in map(metric_of, scored.names)]).T
+            for decision, estimate in scored.estimates.items():
+                low, high = interval(estimate, scored.is_proportion)
+                values = {"decision": decision, "metric": scored.names, "value": estimate.value}
+                values |= {
+                    "low": low.clip(lowest),
+                    "high": high.clip(max=highest),
+                    "support": estimate.support.round(2),
+                }
+                blocks.append(arm._asdict() | _about(name, scored) | values)
+    return _table(blocks, [*ARM, "set", "decision", "metric", "value", "low", "high", "support"])
+
+
+def _signs(scores: Scores) -> np.ndarray:
+    return np.array([metric_of(name).sign for name in scores.names])
 
 
 def _judge(like: Scores, differences: list, question: Question) -> dict[str, np.ndarray]:
     counts_decisions = np.isin(like.names, like.metrics.of_decisions)
-    return judge(differences, counts_decisions, np.array(list(map(direction, like.names))), question.evaluation.margin)
+    return judge(differences, counts_decisions, _signs(like), question.evaluation.margin)
 
 
 def _judged_pairs(
-    scores: dict[str, dict[Learner, Scores]],
+    scores: dict[str, dict[Arm, Scores]],
     question: Question,
-    pairs_among: Callable[[list[Learner]], list[tuple[Learner, Learner]]],
-) -> Iterator[tuple[Learner, dict[str, object]]]:
+    pairs_among: Callable[[list[Arm]], list[tuple[Arm, Arm]]],
+) -> Iterator[tuple[Arm, dict[str, object]]]:
     """One family for each variant, set, decision and metric."""
-    for name, learners in scores.items():
-        for variant in dict.fromkeys(learner.variant for learner in learners):
-            pairs = pairs_among([learner for learner in learners if learner.variant == variant])
+    for name, arms in scores.items():
+        for variant in dict.fromkeys(arm.variant for arm in arms):
+            pairs = pairs_among([arm for arm in arms if arm.variant == variant])
             for decision in DECISIONS if pairs else ():
-                like = learners[pairs[0][0]]
-                differences = [learners[a].estimates[decision] - learners[b].estimates[decision] for a, b in pairs]
+                like = arms[pairs[0][0]]
+                differences = [arms[a].estimates[decision] - arms[b].estimates[decision] for a, b in pairs]
                 judged = _judge(like, differences, question)
-                kept = np.flatnonzero(list(map(direction, like.names)))
-                for place, (one, other) in enumerate(pairs):
+                kept = np.flatnonzero(_signs(like))
+                for index, (one, other) in enumerate(pairs):
                     row = {"decision": decision, "metric": np.array(like.names)[kept]}
-                    row |= {column: values[place, kept] for column, values in judged.items()}
+                    row |= {column: values[index, kept] for column, values in judged.items()}
                     yield other, one._asdict() | _about(name, like) | row
 
 
-def _verdicts(scores: dict[str, dict[Learner, Scores]], question: Question) -> pd.DataFrame:
-    def against_baseline(learners: list[Learner]) -> list[tuple[Learner, Learner]]:
-        pairs = [(learner, learner._replace(strategy=BASELINE)) for learner in learners]
-        return [(one, other) for one, other in pairs if one != other and other in learners]
+def _verdicts(scores: dict[str, dict[Arm, Scores]], question: Question) -> pd.DataFrame:
+    def against_baseline(arms: list[Arm]) -> list[tuple[Arm, Arm]]:
+        pairs = [(arm, arm._replace(strategy=BASELINE)) for arm in arms]
+        return [(one, other) for one, other in pairs if one != other and other in arms]
 
-    table = _table([row for _, row in _judged_pairs(scores, question, against_baseline)], [*LEARNER, *VERDICT])
+    table = _table([row for _, row in _judged_pairs(scores, question, against_baseline)], [*ARM, *VERDICT])
     primary = (table.variant == question.variant) & (table.set == HELD_OUT) & (table.decision == "tuned")
     return table.assign(family=np.where(primary & (table.metric == question.metric), "primary", "exploratory"))
 
 
-def _backbones(scores: dict[str, dict[Learner, Scores]], question: Question) -> pd.DataFrame:
-    def each_two(learners: list[Learner]) -> list[tuple[Learner, Learner]]:
-        return [(b, a) for a, b in combinations([x for x in learners if x.strategy == BASELINE], 2)]
+def _backbones(scores: dict[str, dict[Arm, Scores]], question: Question) -> pd.DataFrame:
+    def each_two(arms: list[Arm]) -> list[tuple[Arm, Arm]]:
+        return [(b, a) for a, b in combinations([x for x in arms if x.strategy == BASELINE], 2)]
 
-    parts = [row | {"against": other.backbone} for other, row in _judged_pairs(scores, question, each_two)]
-    return _table(parts, [*LEARNER, "against", *VERDICT]).assign(family="exploratory")
+    blocks = [row | {"against": other.backbone} for other, row in _judged_pairs(scores, question, each_two)]
+    return _table(blocks, [*ARM, "against", *VERDICT]).assign(family="exploratory")

@@ -1,22 +1,30 @@
-"""The `tuned` decision rule, fitted on inner validation alone."""
+"""The `tuned` decision rule, and the recalibration. Both are fitted on the validation images alone."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from dr_lab.analysis.calibration import fit_calibration, log_of, recalibrated
-from dr_lab.analysis.metrics import Metrics, direction, rate_counts, ratio, two_by_two
+from dr_lab.analysis.formulas import two_by_two
+from dr_lab.analysis.metrics import Metrics
+from dr_lab.analysis.registry import metric_of
 from dr_lab.base.classes import Classes
 from dr_lab.base.errors import DrLabError
 
 MOST_CANDIDATES = 600
 SWEEPS = 4
-# How far a row's label is replaced by its recalibrated probabilities. With hard labels alone, a cut
-# point chases the few rows beside it.
-SOFTNESS = 0.5
+# How far an image's label is replaced by its recalibrated probabilities. With hard labels alone, a cut
+# point chases the few images beside it.
+LABEL_SOFTENING = 0.5
 ONE_SIDED = ("sensitivity", "specificity", "ppv", "npv")
 
 Objective = Callable[[np.ndarray], np.ndarray]
+
+
+class Tuning(NamedTuple):
+    calibration: np.ndarray  # for `recalibrated`
+    rule: np.ndarray  # for `decide`
 
 
 def decide(probabilities: np.ndarray, rule: np.ndarray, classes: Classes) -> np.ndarray:
@@ -56,11 +64,11 @@ def _is_one_sided(terms: dict[str, float], metrics: Metrics) -> bool:
     """A rate rewards deciding some classes more often. Sensitivity and NPV reward those that they are about,
     specificity and PPV the others. It is no objective if some class is rewarded by all terms, or by none."""
     aim, classes, rewarded = metrics.evaluation.decision, metrics.classes, []
-    held = {rate: 1.0 for rate in ONE_SIDED[:2] if getattr(aim, rate)}
-    for term, weight in (*terms.items(), *held.items()):
+    fixed = {rate: 1.0 for rate in ONE_SIDED[:2] if getattr(aim, rate)}
+    for term, weight in (*terms.items(), *fixed.items()):
         rate, bracket, scope = term.partition("[")
         rate = rate.removesuffix("_at_prevalence")
-        if weight > 0 and (rate not in ONE_SIDED or (held and rate in ONE_SIDED[2:])):
+        if weight > 0 and (rate not in ONE_SIDED or (fixed and rate in ONE_SIDED[2:])):
             return False
         if weight and rate in ONE_SIDED:
             about = np.array(classes.names) == scope[:-1] if bracket else classes.is_positive
@@ -68,51 +76,40 @@ def _is_one_sided(terms: dict[str, float], metrics: Metrics) -> bool:
     return not rewarded or bool(np.all(rewarded, 0).any() or not np.any(rewarded, 0).all())
 
 
-def describe_aim(metrics: Metrics) -> str:
-    aim = metrics.evaluation.decision
+def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> Tuning:
+    classes, aim, calibration = metrics.classes, metrics.evaluation.decision, fit_calibration(labels, probabilities)
     if aim.cut_points:
-        return f"fixed at {', '.join(f'{cut:g}' for cut in aim.cut_points)}"
-    goal = f"the best {objective_name(metrics).replace('_', ' ')}"
-    for name in ("sensitivity", "specificity"):
-        if target := getattr(aim, name):
-            goal = f"a {name} of at least {target:g}"
-    if aim.cost_ratio:
-        goal = f"the least cost, a missed positive costing {aim.cost_ratio:g} false alarms"
-    return f"fitted on inner validation for {goal}"
-
-
-def fit_rule(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> np.ndarray:
-    classes, aim = metrics.classes, metrics.evaluation.decision
-    if aim.cut_points:
-        return np.array(aim.cut_points)
+        return Tuning(calibration, np.array(aim.cut_points))
     targets = np.eye(len(classes))[labels]
     if not (aim.sensitivity or aim.specificity):  # a promised rate is counted on the true labels
-        targets += SOFTNESS * (recalibrated(probabilities, fit_calibration(labels, probabilities)) - targets)
+        targets += LABEL_SOFTENING * (recalibrated(probabilities, calibration) - targets)
     fit = _fit_cuts if classes.ordered else _fit_offsets
-    return fit(probabilities, targets, classes, _objective(metrics))
+    return Tuning(calibration, fit(probabilities, targets, classes, _objective(metrics)))
 
 
-def validation_score(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> float:
-    """What settings are chosen by: `evaluation.metric` under the tuned rule, with more always better."""
-    tuned = decide(probabilities, fit_rule(labels, probabilities, metrics), metrics.classes)
+def validation_score(
+    labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics, tuning: Tuning | None = None
+) -> float:
+    """What trials and variants are chosen by: the tuned `evaluation.metric`, signed so that higher is better."""
+    tuned = decide(probabilities, (tuning or tune(labels, probabilities, metrics)).rule, metrics.classes)
     name = str(metrics.evaluation.metric)
-    return float(np.nan_to_num(direction(name) * metrics.of(labels, probabilities, tuned, [name])[name], nan=-1e9))
+    return float(np.nan_to_num(metric_of(name).sign * metrics.of(labels, probabilities, tuned, [name])[name], nan=-1e9))
 
 
 def _objective(metrics: Metrics) -> Objective:
     aim, name = metrics.evaluation.decision, objective_name(metrics)
 
     def objective(confusion: np.ndarray) -> np.ndarray:
-        metric = np.nan_to_num(metrics.of_confusion(confusion, name), nan=-1e3)
+        metric = np.nan_to_num(metrics.of_confusion(confusion, [name])[name], nan=-1e3)
         if not (aim.sensitivity or aim.specificity or aim.cost_ratio):
             return metric
         table = two_by_two(confusion, metrics.classes.is_positive)
-        sensitivity, specificity = (ratio(*rate_counts(table)[rate]) for rate in ONE_SIDED[:2])
+        sensitivity, specificity = metrics.of_confusion(confusion, ONE_SIDED[:2]).values()
         if aim.cost_ratio:
             gain = -(aim.cost_ratio * table[..., 1, 0] + table[..., 0, 1])
         else:
-            held, other = (sensitivity, specificity) if aim.sensitivity else (specificity, sensitivity)
-            gain = np.where(held >= (aim.sensitivity or aim.specificity or 0) - 1e-9, other, held - 2)
+            fixed, other = (sensitivity, specificity) if aim.sensitivity else (specificity, sensitivity)
+            gain = np.where(fixed >= (aim.sensitivity or aim.specificity or 0) - 1e-9, other, fixed - 2)
         return gain + 1e-9 * metric  # the metric settles the choices that the aim leaves open
 
     return objective
@@ -121,7 +118,7 @@ def _objective(metrics: Metrics) -> Objective:
 def _best_split(
     margin: np.ndarray, below: np.ndarray, above: np.ndarray, targets: np.ndarray, objective: Objective
 ) -> tuple[float, float]:
-    """The threshold on `margin`, between each row's two possible decisions, with the best objective."""
+    """The threshold on `margin`, between each image's two possible decisions, with the best objective."""
     distinct = np.unique(margin)
     candidates = np.concatenate([[distinct[0] - 1e-6], (distinct[1:] + distinct[:-1]) / 2, [distinct[-1] + 1e-6]])
     if len(candidates) > MOST_CANDIDATES:
@@ -143,20 +140,20 @@ def _fit_cuts(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, 
     cuts = np.quantile(grade, targets.mean(0)[class_at].cumsum()[:-1].clip(0, 1))
     for _ in range(SWEEPS):
         before = cuts.copy()
-        for place in range(len(cuts)):
-            others = np.delete(cuts, place)
+        for index in range(len(cuts)):
+            others = np.delete(cuts, index)
             # A cut that passes its neighbours pushes them along.
-            below = np.searchsorted(others[:place], grade, "right")
-            above = place + 1 + np.searchsorted(others[place:], grade, "right")
+            below = np.searchsorted(others[:index], grade, "right")
+            above = index + 1 + np.searchsorted(others[index:], grade, "right")
             cut, _ = _best_split(grade, class_at[below], class_at[above], targets, objective)
-            cuts = np.concatenate([np.minimum(others[:place], cut), [cut], np.maximum(others[place:], cut)])
+            cuts = np.concatenate([np.minimum(others[:index], cut), [cut], np.maximum(others[index:], cut)])
         if len(cuts) == 1 or (cuts == before).all():
             break
     return cuts
 
 
 def _fit_offsets(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, objective: Objective) -> np.ndarray:
-    """Coordinate ascent over the positive set as one, and over each class."""
+    """Coordinate ascent over the positive classes as one, and over each class."""
     logs, offsets, best = log_of(probabilities), np.zeros(len(classes)), -np.inf
     for _ in range(SWEEPS):
         before = best

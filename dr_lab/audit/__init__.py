@@ -1,1 +1,1 @@
-"""What could make a data set's scores mislead: copies, shortcuts and failed crops."""
+"""What could make a data set's scores mislead: duplicates, shortcuts and failed crops."""

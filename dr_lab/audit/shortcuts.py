@@ -5,7 +5,7 @@ import numpy as np
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
-from dr_lab.data.splits import deal
+from dr_lab.data.splits import stratified_group_split
 
 MOST_IMAGES = 4000
 FOLDS = 3
@@ -18,8 +18,8 @@ def find_shortcuts(facts: np.ndarray, labels: np.ndarray, groups: np.ndarray, cl
     size = facts["size"].astype(float)
     cues = {("size", "before"): np.column_stack([size, size[:, 0] / size[:, 1]])}
     for cue in ("outline", "border"):
-        cues |= {(cue, when): facts[cue][:, place] for place, when in enumerate(("before", "after"))}
-    fold_of = deal(labels, groups, [1] * FOLDS, np.random.default_rng(0))
+        cues |= {(cue, when): facts[cue][:, index] for index, when in enumerate(("before", "after"))}
+    fold_of = stratified_group_split(labels, groups, [1] * FOLDS, np.random.default_rng(0))
     metrics, found = Metrics(classes, Evaluation()), []
     wanted = "kappa", "positive_auc" if classes.positive else "auc"
     for (cue, when), features in cues.items():

@@ -1,1 +1,1 @@
-"""What every package uses: errors, files, keys, the console and the team of processes."""
+"""What every package uses: errors, files, keys, the console and distributed helpers."""

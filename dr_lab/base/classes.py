@@ -35,14 +35,21 @@ class Classes:
 
     def describe_positive(self, labels: np.ndarray) -> str:
         if not self.positive:
-            return "no positive set" + " (scores are for each class; data.positive names one)" * (len(self) > 2)
+            return "no positive class" + " (each class is scored; data.positive can name the diseased ones)" * (
+                len(self) > 2
+            )
         return f"positive: {', '.join(self.positive)} (prevalence {self.is_positive[labels].mean():.1%})"
 
-    def stages(self, healthy: int) -> tuple["Classes", "Classes"]:
-        """The classes of a cascade's two stages."""
+    def cascade_stages(self, healthy: int) -> list[tuple["Classes", np.ndarray]]:
+        """The classes of each of a cascade's two stages, and each class's number there (-1 if it has none)."""
+        is_ill = np.arange(len(self)) != healthy
         ill = self.names[:healthy] + self.names[healthy + 1 :]
         positive = tuple(name for name in ill if name in self.positive)
-        screening = Classes(("none", "disease"), ("disease",))
         if not self.positive and len(ill) > 2:
-            return screening, Classes(ill, ())
-        return screening, Classes(ill, positive if 0 < len(positive) < len(ill) else ill[1:], self.ordinal)
+            grading = Classes(ill, ())
+        else:
+            grading = Classes(ill, positive if 0 < len(positive) < len(ill) else ill[1:], self.ordinal)
+        return [
+            (Classes(("none", "disease"), ("disease",)), is_ill.astype(int)),
+            (grading, np.where(is_ill, is_ill.cumsum() - 1, -1)),
+        ]

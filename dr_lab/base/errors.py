@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend. The command line prints them without a traceback."""
+"""Errors that are the user's to fix. The command line prints them without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,18 +6,18 @@ from pathlib import Path
 
 
 class DrLabError(Exception):
-    """A message that names the cause and the mend."""
+    """A message that names the cause and the fix."""
 
 
 class DamagedFileError(DrLabError):
-    """One of dr-lab's own files is not as dr-lab wrote it."""
+    """One of dr-lab's files is not as dr-lab wrote it."""
 
-    def __init__(self, path: Path, mend: str = "Restore it from a copy, or run the experiment again.") -> None:
-        super().__init__(path, mend)
-        self.path, self.mend = path, mend
+    def __init__(self, path: Path, fix: str = "Restore it from a copy, or run the experiment again.") -> None:
+        super().__init__(path, fix)
+        self.path, self.fix = path, fix
 
     def __str__(self) -> str:
-        return f"{self.path} is {'damaged or was edited' if self.path.exists() else 'missing'}. {self.mend}"
+        return f"{self.path} is {'damaged or was edited' if self.path.exists() else 'missing'}. {self.fix}"
 
 
 class ListedError(DrLabError):

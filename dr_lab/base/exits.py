@@ -1,4 +1,4 @@
-"""Ends a process on an error that is the user's to mend: a message, a non-zero status and no traceback."""
+"""Ends a process on an error that is the user's to fix: a message, a non-zero status and no traceback."""
 
 import contextlib
 import errno

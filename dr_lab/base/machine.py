@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
-import os
 import platform
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within the limits of a Slurm job or a container."""
+    import joblib  # a tenth of a second, which a finished run need not pay
+
+    return joblib.cpu_count()
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The version of each thing that dr-lab computes and keeps. Keys hold these numbers, never source text.
 
 Raise a number when the same inputs would give another output; tests/test_golden.py fails until you do. Users' work
-of that kind is then computed again, so leave it alone for any other change. Each strategy has a `version` of its own.
+of that kind is then computed again, so leave it alone for any other change. Each strategy has a `version` too.
 """
 
 import functools
@@ -12,12 +12,12 @@ from importlib.metadata import version
 VERSIONS = {
     "synthetic": 1,  # the generated fundus images
     "images": 2,  # decoding, preprocessing and the audits' summaries of an image
-    "copies": 1,  # which images show one picture
+    "duplicates": 1,  # which images show one photograph
     "shortcuts": 1,
     "augmentation": 1,
     "backbones": 1,  # how one is built, and its starting weights
     "features": 1,
-    "training": 1,  # from rows and settings to the weights of a network or head
+    "training": 1,  # from images and settings to the weights of a network or head
     "inference": 1,  # from a saved model to probabilities
     "metrics": 1,  # they choose checkpoints
     "decisions": 1,  # thresholds, calibration and blend weights; they also choose among trials

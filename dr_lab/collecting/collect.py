@@ -7,16 +7,16 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from dr_lab.analysis.comparison import Question, TwoLabels
-from dr_lab.audit.findings import audit, audit_lists, audit_of_sets
+from dr_lab.audit.summary import audit, audit_lists, audit_of_sets
 from dr_lab.base.checksums import Checksum
 from dr_lab.base.versions import all_packages
+from dr_lab.collecting.best_variant import best_variants, can_choose_variant
 from dr_lab.collecting.blends import blends
+from dr_lab.collecting.cell_results import CellResult, complete_results
 from dr_lab.collecting.other_runs import members_from_other_runs
-from dr_lab.collecting.outcomes import Outcome, complete_outcomes
-from dr_lab.collecting.tables import over_folds, predictions_table
-from dr_lab.collecting.variants import best_variants, can_choose_variant
-from dr_lab.config.experiment import MAIN, TRAINING, VALIDATION
-from dr_lab.config.variants import BEST
+from dr_lab.collecting.prediction_tables import prediction_tables
+from dr_lab.config.experiment import HELD_OUT, MAIN, TRAINING, VALIDATION
+from dr_lab.config.sweep import BEST
 from dr_lab.config.yaml_files import dump_experiment
 from dr_lab.models.spec import weights_in
 from dr_lab.planning.plan import Plan
@@ -26,37 +26,33 @@ from dr_lab.strategies import Ensemble
 
 
 def collect(plan: Plan) -> bool:
-    """False if no learner is complete yet. The caller holds the lock on the results."""
-    if not (outcomes := complete_outcomes(plan)):
+    """False if no arm is complete yet. The caller holds the lock on the results."""
+    if not (results := complete_results(plan)):
         return False
-    outcomes += blends(plan, outcomes)
+    results += blends(plan, results)
     if can_choose_variant(plan):
-        outcomes += best_variants(outcomes)
-    blocks = [(x, name, x.place.fold, name, p, x.rule) for x in outcomes for name, p in x.probabilities.items()]
-    blocks += over_folds(outcomes)
-    record, run = _record(plan, outcomes), FinishedRun(plan.folder.path)
-
+        results += best_variants(results)
+    tables, record, run = prediction_tables(results), _record(plan, results), FinishedRun(plan.folder.path)
     run.set_results_aside()
-    run.write_table(SCORED_TABLE, predictions_table([x for x in blocks if x[1] not in (TRAINING, VALIDATION)]))
-    for name, role in ((VALIDATION_TABLE, VALIDATION), (TRAINING_TABLE, TRAINING)):
-        run.write_table(name, predictions_table([block for block in blocks if block[1] == role]))
-    run.write_table("cells.csv", pd.DataFrame(map(_cell_row, outcomes)))
+    for file, name in ((SCORED_TABLE, HELD_OUT), (VALIDATION_TABLE, VALIDATION), (TRAINING_TABLE, TRAINING)):
+        run.write_table(file, tables.pop(name))
+    run.write_table("cells.csv", pd.DataFrame(map(_cell_row, results)))
     epochs = [
-        x.place.model_dump() | {"fit": fit.name} | row for x in outcomes for fit in x.record.fits for row in fit.history
+        x.id.model_dump() | {"fit": fit.name} | row for x in results for fit in x.record.fits for row in fit.history
     ]
     run.write_table("history.csv", pd.DataFrame(epochs))
     for name, table in audit_lists(plan.first.dataset).items():
         run.write_table(f"audit/{name}", table)
-    models = TypeAdapter(list[SavedModel]).dump_json([outcome.saved for outcome in outcomes])
+    models = TypeAdapter(list[SavedModel]).dump_json([result.saved_model() for result in results])
     run.inventory.write_text("models.json", models.decode())
     run.inventory.write_text("config.yaml", dump_experiment(plan.resolved))
     run.inventory.write_text("run.json", record.model_dump_json(indent=1))
     return True
 
 
-def _cell_row(outcome: Outcome) -> dict[str, Any]:
-    record = outcome.record
-    return outcome.place.model_dump() | {
+def _cell_row(result: CellResult) -> dict[str, Any]:
+    record = result.record
+    return result.id.model_dump() | {
         "settings": record.settings,
         "copies": sum(fit.copies for fit in record.fits),
         "steps": sum(fit.steps for fit in record.fits),
@@ -68,11 +64,11 @@ def _cell_row(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _fit_settings(outcomes: list[Outcome]) -> list[FitSettings]:
+def _fit_settings(results: list[CellResult]) -> list[FitSettings]:
     """Each distinct one, as the fits themselves recorded it."""
     found = (
-        FitSettings(backbone=x.place.backbone, spec=x.study.specs[x.place.backbone], schedule=fit.schedule)
-        for x in outcomes
+        FitSettings(backbone=x.id.backbone, spec=x.variant.specs[x.id.backbone], schedule=fit.schedule)
+        for x in results
         for fit in (x.record.pretraining, *x.record.fits)
         if fit and fit.schedule
     )
@@ -89,53 +85,53 @@ def _fits_of_other_runs(plan: Plan) -> list[FitSettings]:
     ]
 
 
-def _weights(plan: Plan, outcomes: list[Outcome]) -> dict[str, str]:
-    known = {plan.folder.path / name: checksum for x in outcomes for name, checksum in x.record.files.items()}
-    paths = {key: plan.folder.weights(key) for outcome in outcomes for key in weights_in(outcome.record.model)}
+def _weights(plan: Plan, results: list[CellResult]) -> dict[str, str]:
+    known = {plan.folder.path / name: checksum for x in results for name, checksum in x.record.files.items()}
+    paths = {key: plan.folder.weights(key) for result in results for key in weights_in(result.record.model)}
     return {key: (known.get(path) or Checksum.of(path)).digest for key, path in paths.items()}
 
 
-def _record(plan: Plan, outcomes: list[Outcome]) -> RunRecord:
-    study, dataset = plan.first, plan.first.dataset
+def _record(plan: Plan, results: list[CellResult]) -> RunRecord:
+    variant, dataset = plan.first, plan.first.dataset
     classes = dataset.classes
-    contenders = {cell.contender.name: cell.contender for cell in plan.cells}
-    ensembles = {name: contender.trials[0].one(Ensemble) for name, contender in contenders.items()}
+    strategies = {cell.id.strategy: cell.trials for cell in plan.cells}
+    ensembles = {name: trials[0].one(Ensemble) for name, trials in strategies.items()}
     question = Question(
         classes,
-        study.experiment.evaluation,
-        BEST if can_choose_variant(plan) else next(iter(plan.studies)),
+        variant.experiment.evaluation,
+        BEST if can_choose_variant(plan) else next(iter(plan.variants)),
         {
             name: TwoLabels(one.dataset.manifests[name].classes, covered)
-            for one in plan.studies.values()
+            for one in plan.variants.values()
             for name, covered in one.dataset.stands_for.items()
         },
         {name: healthy for name, part in ensembles.items() if part and (healthy := part.healthy_class(classes))},
     )
     facts = {
-        "split": study.splits.method,
-        "folds": study.splits.fold_names,
-        "has_own_validation": study.splits.has_own_validation,
+        "split": variant.splits.method,
+        "folds": variant.splits.fold_names,
+        "has_own_validation": variant.splits.has_given_validation,
         "label_column": dataset.manifests[MAIN].label_column,
-        "untrained_copies": study.splits.untrained_copies,
-        "test_images": len(study.splits.test),
+        "untrained_copies": variant.splits.untrained_duplicates,
+        "test_images": len(variant.splits.test),
         "intensity": dataset.preprocess.intensity,
         "steps": [name for name, _ in dataset.cache.recipe.steps],
-        "trials": max(len(contender.trials) for contender in contenders.values()),
-        "variants": list(plan.studies),
+        "trials": max(map(len, strategies.values())),
+        "variants": list(plan.variants),
     }
-    others = {id(x.dataset): (name, x.dataset) for name, x in plan.studies.items() if x.dataset is not dataset}
-    packages = all_packages(outcome.record.packages for outcome in outcomes)
+    others = {id(x.dataset): (name, x.dataset) for name, x in plan.variants.items() if x.dataset is not dataset}
+    packages = all_packages(result.record.packages for result in results)
     return RunRecord(
         question=question,
         data_fingerprint=dataset.fingerprint,
         packages={name: ", ".join(numbers) for name, numbers in packages.items()},
-        backbones=study.specs,
+        backbones=variant.specs,
         facts=facts,
         audit=audit(dataset) | {"other_variants": {name: audit_of_sets(other) for name, other in others.values()}},
         skipped=plan.skipped,
-        missing=[str(cell.place) for cell in plan.cells if not plan.folder.is_done(cell.key)],
-        fits=_fit_settings([outcome for outcome in outcomes if outcome.place.variant == question.variant])
+        missing=[str(cell.id) for cell in plan.cells if not plan.folder.is_done(cell.key)],
+        fits=_fit_settings([result for result in results if result.id.variant == question.variant])
         + _fits_of_other_runs(plan),
-        weights=_weights(plan, outcomes),
+        weights=_weights(plan, results),
         experiment=plan.resolved,
     )

@@ -10,30 +10,30 @@ from dr_lab.analysis.comparison import CELL, probabilities_of
 from dr_lab.base.checksums import Checksum
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import atomic
-from dr_lab.collecting.outcomes import Outcome, made_from
+from dr_lab.collecting.cell_results import CellResult, made_from
 from dr_lab.config.experiment import BlendMember
 from dr_lab.models.spec import weights_in, with_weights
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.run_folder.finished import PREDICTION_TABLES, FinishedRun
 from dr_lab.run_folder.folder import RunFolder
-from dr_lab.run_folder.records import CellRecord, Place
+from dr_lab.run_folder.records import CellId, CellRecord
 
 
 def members_from_other_runs(plan: Plan) -> list[tuple[str, BlendMember]]:
     """Each with its variant."""
     return [
-        (variant, member)
-        for variant, study in plan.studies.items()
-        for members in study.experiment.blends.values()
+        (variant_name, member)
+        for variant_name, variant in plan.variants.items()
+        for members in variant.experiment.blends.values()
         for member in members
         if member.run
     ]
 
 
-def from_other_run(plan: Plan, variant: str, member: BlendMember) -> list[Outcome]:
+def from_other_run(plan: Plan, variant_name: str, member: BlendMember) -> list[CellResult]:
     """They must have had the same image files, labels, splits and strategy as this run's cells."""
-    other, study = FinishedRun(Path(str(member.run))), plan.studies[variant]
-    question, rows = other.record.question, study.dataset.rows
+    other, variant = FinishedRun(Path(str(member.run))), plan.variants[variant_name]
+    question, rows = other.record.question, variant.dataset.rows
     other.check_tables()
 
     def refusal(what: str) -> DrLabError:
@@ -45,49 +45,49 @@ def from_other_run(plan: Plan, variant: str, member: BlendMember) -> list[Outcom
     models = [model for model in other.models if (model.variant, model.backbone) == (question.variant, member.backbone)]
     if not models:
         raise DrLabError(f"blends: {other.path} has no backbone '{member.backbone}'.")
-    if question.classes != study.dataset.classes:
+    if question.classes != variant.dataset.classes:
         raise refusal("classes")
-    if not {(model.fold, model.seed) for model in models} >= study.splits.by_fold_and_seed.keys():
+    if not {(model.fold, model.seed) for model in models} >= variant.splits.by_fold_and_seed.keys():
         raise refusal("folds and seeds")
-    ours = {(c.place.strategy, c.place.seed, c.place.fold): c for c in plan.cells if c.place.variant == variant}
+    cells = {(c.id.strategy, c.id.seed, c.id.fold): c for c in plan.cells if c.id.variant == variant_name}
     tables = pd.concat([other.table(name) for name in PREDICTION_TABLES])
     blocks, efforts = tables.groupby([*CELL, "set"], observed=True).indices, other.table("cells.csv").set_index(CELL)
-    outcomes = []
+    results = []
     for model in models:
-        if not (cell := ours.get((model.strategy, model.seed, model.fold))):
+        if not (cell := cells.get((model.strategy, model.seed, model.fold))):
             continue
-        place, probabilities = Place(**model.model_dump(include=set(CELL))), {}
-        address = tuple(place.model_dump().values())
+        cell_id, probabilities = CellId(**model.model_dump(include=set(CELL))), {}
+        address = tuple(cell_id.model_dump().values())
         effort, expected = efforts.loc[address], made_from(cell)
         for what, value in (model.made_from or _made_from_in_format_1(other, cell, effort.settings)).items():
             if value != expected[what]:
                 raise refusal(what)
         for name, numbers in cell.scored.items():
-            theirs = tables.iloc[blocks.get((*address, name), [])]
-            if theirs.image.tolist() != rows.image.iloc[numbers].tolist():
+            other_rows = tables.iloc[blocks.get((*address, name), [])]
+            if other_rows.image.tolist() != rows.image.iloc[numbers].tolist():
                 raise refusal("images, folds and seeds")
-            probabilities[name] = probabilities_of(theirs, question.classes)
+            probabilities[name] = probabilities_of(other_rows, question.classes)
         spent = effort[["seconds", "runtime", "hardware"]].to_dict()
         packages = {name: numbers.split(", ") for name, numbers in other.record.packages.items()}
         record = CellRecord(model=model.model, fits=[], settings="", packages=packages, **spent)
-        outcomes.append(Outcome(place, study, probabilities, record, expected))
-    return outcomes
+        results.append(CellResult(cell_id, variant, probabilities, record, expected))
+    return results
 
 
 def _made_from_in_format_1(other: FinishedRun, cell: Cell, settings: str) -> dict[str, str]:
     """What cannot be shown to agree. Its one fingerprint covers the files and labels of `data`, and no external set."""
-    study = cell.study
-    if other.record.data_fingerprint != study.dataset.fingerprint:
+    variant = cell.variant
+    if other.record.data_fingerprint != variant.dataset.fingerprint:
         return {"image files": ""}
-    if study.experiment.external:
+    if variant.experiment.external:
         raise DrLabError(f"blends: {other.path} is too old to tell which external images it scored. Run it again.")
-    return {} if settings in map(str, cell.contender.trials) else {"strategy options": ""}
+    return {} if settings in map(str, cell.trials) else {"strategy options": ""}
 
 
-def with_copied_weights(outcomes: list[Outcome], source: FinishedRun, target: RunFolder) -> list[Outcome]:
+def with_copied_weights(results: list[CellResult], source: FinishedRun, target: RunFolder) -> list[CellResult]:
     """Named by their content, since the same key, trained on other hardware, is another network."""
     names = {}
-    for key in {key for outcome in outcomes for key in weights_in(outcome.record.model)}:
+    for key in {key for result in results for key in weights_in(result.record.model)}:
         checksum = Checksum.of(source.checked_weights(key))
         names[key] = checksum.digest
         if not checksum.matches(target.weights(checksum.digest)):
@@ -95,5 +95,5 @@ def with_copied_weights(outcomes: list[Outcome], source: FinishedRun, target: Ru
                 shutil.copyfile(source.weights(key), partial)
     return [
         replace(x, record=x.record.model_copy(update={"model": with_weights(x.record.model, names.__getitem__)}))
-        for x in outcomes
+        for x in results
     ]

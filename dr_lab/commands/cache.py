@@ -11,9 +11,9 @@ DAY = 86_400
 
 def cache(prune_days: float | None = None) -> None:
     rows, kept, freed = [], 0, 0
-    for kind, own in groupby(entries(), lambda entry: entry.folder.name):
+    for kind, of_kind in groupby(entries(), lambda entry: entry.folder.name):
         sizes, days = [], []
-        for entry in own:
+        for entry in of_kind:
             size = sum(path.stat().st_size for name in entry.files if (path := entry.folder / name).exists())
             idle = (time.time() - entry.path.stat().st_mtime) / DAY
             if prune_days is not None and idle >= prune_days:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from dr_lab.analysis.comparison import LEARNER
+from dr_lab.analysis.comparison import ARM
 from dr_lab.base.console import counted, say, show_table
 from dr_lab.commands import Source
 from dr_lab.config.loading import load_experiment
@@ -12,17 +12,32 @@ from dr_lab.planning.retraining import reasons_to_retrain
 
 
 def plan(experiment: Source, *overrides: str) -> pd.DataFrame:
-    """The experiment's cells, and which of them are done."""
-    from dr_lab.reporting.inspection import fold_sheet
+    """Shows an experiment's cells, its folds and the disk that it needs, without training anything.
+
+    Args:
+        experiment: The name of a shipped experiment, the path of a YAML file, or a dict with the same keys.
+        *overrides: Settings such as "evaluation.folds=3", which take precedence over it.
+
+    Returns:
+        A DataFrame with a row for each cell: its variant, backbone, strategy, seed and fold, whether it is `done`,
+        and the `networks`, `heads` and augmented `copies` that it adds to the work.
+
+    Example:
+        >>> import dr_lab
+        >>> len(dr_lab.plan("quick", "evaluation.seeds=[0, 1]"))  # 2 strategies × 2 folds × 2 seeds
+        data: 300 images ...
+        8
+    """
+    from dr_lab.reporting.inspection import fold_table
 
     made = make_plan(load_experiment(experiment, overrides))
-    study, folder = made.first, made.folder
-    say(study.describe())
-    fold_sheet(study.dataset, study.splits, study.experiment.evaluation.seeds[0]).show()
-    work = footprint(made)
-    cells = pd.DataFrame([cell.place.model_dump() | {"done": folder.is_done(cell.key)} for cell in made.cells])
-    cells = cells.join(work.by_cell)
-    names = LEARNER if len(made.studies) > 1 else LEARNER[1:]
+    variant, folder = made.first, made.folder
+    say(variant.describe())
+    fold_table(variant.dataset, variant.splits, variant.experiment.evaluation.seeds[0]).show()
+    work, run_bytes, cache_bytes = footprint(made)
+    cells = pd.DataFrame([cell.id.model_dump() | {"done": folder.is_done(cell.key)} for cell in made.cells])
+    cells = cells.join(work)
+    names = ARM if len(made.variants) > 1 else ARM[1:]
     totals = cells.groupby(names, sort=False).agg(
         cells=("done", "size"),
         done=("done", "sum"),
@@ -30,12 +45,16 @@ def plan(experiment: Source, *overrides: str) -> pd.DataFrame:
         heads=("heads", "sum"),
         copies=("copies", "max"),
     )
-    header = [*names, "cells", "done", "own networks", "own heads", "augmented copies"]
-    show_table("What a strategy does not train itself, it shares", header, totals.reset_index().to_numpy().tolist())
+    header = [*names, "cells", "done", "networks to train", "heads to train", "augmented copies"]
+    show_table(
+        "The work of each arm. Where it trains no network or head, it reuses another arm's.",
+        header,
+        totals.reset_index().to_numpy().tolist(),
+    )
     for name, reason in made.skipped.items():
         say(f"Skipping {name}: {reason}.")
     say(f"{counted(len(cells), 'cell')}, {cells.done.sum()} done, in {folder.path}")
     for sentence in reasons_to_retrain(made, made.pending()):
         say(sentence)
-    say(f"Disk: about {work.run_bytes / 1e6:,.0f} MB for the run, {work.cache_bytes / 1e6:,.0f} MB of cache.")
+    say(f"Disk: about {run_bytes / 1e6:,.0f} MB for the run, {cache_bytes / 1e6:,.0f} MB of cache.")
     return cells

@@ -1,28 +1,28 @@
 """`predict`: a finished run's models on new images. It needs the run folder and nothing else."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from dr_lab.analysis.calibration import recalibrated
-from dr_lab.analysis.decisions import decide
-from dr_lab.analysis.metrics import direction
 from dr_lab.base.console import say
 from dr_lab.base.csvs import write_csv
-from dr_lab.base.errors import DrLabError, suggestion
+from dr_lab.base.errors import DrLabError
 from dr_lab.base.inventory import INVENTORY_SUFFIX, Inventory
-from dr_lab.base.keys import key_of
-from dr_lab.config.experiment import HELD_OUT
+from dr_lab.commands.load_model import choose_models
 from dr_lab.config.training import Training
-from dr_lab.data.cache import ImageCache, Images
-from dr_lab.data.files import ImageFiles
+from dr_lab.data.file_metadata import ImageFiles
+from dr_lab.data.image_cache import ImageCache, Images
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.sources.new_images import list_new_images
-from dr_lab.models.spec import Network, networks_in, weights_in
+from dr_lab.models.spec import BackboneSpec, Network, networks_in, weights_in
+from dr_lab.reporting.display_names import backbone_name, strategy_name
 from dr_lab.run_folder.finished import RESULT_FILES, FinishedRun
-from dr_lab.run_folder.records import SavedModel, chosen_folds
+from dr_lab.run_folder.fold_ensemble import ensemble_prediction
+from dr_lab.run_folder.records import SavedModel
 
 
 def predict(
@@ -37,25 +37,51 @@ def predict(
     submission: bool = False,
     cpu: bool = False,
 ) -> pd.DataFrame:
-    """Takes files, folders or a table of ids. An image that cannot be read gets its reason in `error`."""
+    """Predicts new images with the models of a finished run. It is for research, and is not a medical device.
+
+    Args:
+        run_dir: The folder of a finished run.
+        images: Image files and folders, or a table of ids followed by the folder to find them in.
+        out: A CSV file to write the result to.
+        strategy: The strategy, as the experiment names it. By default it is the one with the highest held-out score.
+        backbone: The backbone or blend, with the same default.
+        fold: One fold's model. By default the folds are averaged.
+        seed: By default, the experiment's first seed.
+        submission: Write only the id and the class to `out`, under the data set's column names.
+        cpu: Do not use a GPU.
+
+    Returns:
+        A DataFrame with a row for each image, and the columns `image`, `prediction` (under the tuned thresholds),
+        `p_<class>`, `calibrated_<class>` and `error`, which says why an image could not be read.
+
+    Example:
+        >>> import dr_lab, PIL.Image
+        >>> PIL.Image.new("RGB", (64, 64), "darkred").save("new.png")
+        >>> folder = dr_lab.run("quick").path
+        data: 300 images ...
+        >>> table = dr_lab.predict(folder, "new.png", strategy="none")
+        Predicting with plain training on small CNN, ...
+        >>> round(float(table.filter(regex="^p_").sum(axis=1).item()), 6)
+        1.0
+    """
     folder = FinishedRun(Path(run_dir))
-    classes, models = folder.record.question.classes, _choose(folder, strategy, backbone, fold, seed)
+    classes, models = folder.record.question.classes, choose_models(folder, strategy, backbone, fold, seed)
     inputs = [Path(path) for path in ([images] if isinstance(images, str | Path) else images)]
     inventory = _output_inventory(Path(out), folder, inputs) if out else None
     table, id_column = list_new_images(inputs, folder.experiment.data)
     first, folds = models[0], ", ".join(str(model.fold) for model in models)
-    say(f"{first.backbone}, {first.strategy}, seed {first.seed}, fold(s) {folds}")
+    arm = f"{strategy_name(first.strategy)} on {backbone_name(first.backbone)}"
+    say(f"Predicting with {arm}, seed {first.seed}, fold{'s' * (len(models) > 1)} {folds}.")
     if classes.positive:
-        say(f"Positive: {', '.join(classes.positive)}")
+        say(f"Positive classes: {', '.join(classes.positive)}")
     if folder.experiment.data.synthetic:
         say("These models were trained on synthetic images.")
     each = _probabilities(folder, models, table, cpu)
     scored = table.index[table.error == ""]
-    mean = np.mean(each, 0)
+    mean, decisions = ensemble_prediction(models, each, classes)
     calibrated = np.mean(
         [recalibrated(p, np.array(model.calibration)) for p, model in zip(each, models, strict=True)], 0
     )
-    decisions = decide(mean, np.mean([model.rule for model in models], 0), classes)
     columns = {"prediction": np.array(classes.names)[decisions]}
     for prefix, values in (("p", mean), ("calibrated", calibrated)):
         columns |= {f"{prefix}_{name}": values[:, number] for number, name in enumerate(classes.names)}
@@ -74,7 +100,7 @@ def _output_inventory(out: Path, folder: FinishedRun, inputs: list[Path]) -> Inv
     inventory = Inventory(out.with_name(f".{out.name}{INVENTORY_SUFFIX}")) if out.name else None
     taken = [*inputs, *(folder.path / name for name in RESULT_FILES)]
     if not inventory or out.is_dir() or out.resolve() in map(Path.resolve, taken):
-        raise DrLabError(f"--out {out} is a folder, an input or one of the run's own files. Name a new file.")
+        raise DrLabError(f"--out {out} is a folder, an input or one of the run's files. Name a new file.")
     if out.exists() and not inventory.is_intact(out.name):
         with out.open("rb") as file:  # predictions that were edited, or made by an older dr-lab, are kept aside
             if not file.read(30).replace(b'"', b"").startswith(b"image,prediction,p_"):
@@ -82,42 +108,18 @@ def _output_inventory(out: Path, folder: FinishedRun, inputs: list[Path]) -> Inv
     return inventory
 
 
-def _choose(
-    folder: FinishedRun, strategy: str | None, backbone: str | None, fold: int | None, seed: int | None
-) -> list[SavedModel]:
-    question, summary = folder.record.question, folder.table("summary.csv")
-    models = [model for model in folder.models if model.variant == question.variant]
-    for key, wanted in (("backbone", backbone), ("strategy", strategy), ("seed", seed), ("fold", fold)):
-        known = [str(getattr(model, key)) for model in models]
-        if wanted is not None and str(wanted) not in known:
-            raise DrLabError(f"{folder.path} has no {key} '{wanted}'. {suggestion(str(wanted), known)}")
-        models = [model for model in models if wanted in (None, getattr(model, key))]
-    primary = summary[(summary.variant == question.variant) & (summary.set == HELD_OUT) & (summary.decision == "tuned")]
-    values = primary[primary.metric == question.metric].set_index(["backbone", "strategy"]).value.to_dict()
-    if not all((model.backbone, model.strategy) in values for model in models):
-        raise folder.damaged("summary.csv")
-    first = max(
-        models, key=lambda m: np.nan_to_num(direction(question.metric) * values[m.backbone, m.strategy], nan=-np.inf)
-    )
-    folds = [m for m in models if (m.backbone, m.strategy, m.seed) == (first.backbone, first.strategy, first.seed)]
-    return [folds[place] for place in chosen_folds(folds, folder.experiment.inference.folds)]
-
-
 def _probabilities(folder: FinishedRun, models: list[SavedModel], table: pd.DataFrame, cpu: bool) -> list[np.ndarray]:
     """Of the readable images, for each model. Fills in the others' `error`."""
-    from dr_lab.models.features import Banks
+    from dr_lab.models.features import FeatureCache
     from dr_lab.models.hardware import Hardware
-    from dr_lab.models.inference import probabilities
+    from dr_lab.models.predictor import predict_from_cache
 
     networks = [network for model in models for network in networks_in(model.model)]
     for key in {key for model in models for key in weights_in(model.model)}:
         folder.checked_weights(key)
 
-    def view(network: Network) -> str:
-        return key_of(network.preprocess, network.spec.size)
-
     files, paths = ImageFiles(), table.path.tolist()
-    distinct = {view(network): network for network in networks}
+    distinct = {network.input_key: network for network in networks}
     caches = {name: ImageCache(Recipe.of(x.preprocess), x.spec.size, files) for name, x in distinct.items()}
     is_deep = np.isfinite(files.describe(paths)["range"][:, 0])
     for cache in caches.values():
@@ -133,9 +135,13 @@ def _probabilities(folder: FinishedRun, models: list[SavedModel], table: pd.Data
     images: dict[str, Images] = {name: cache.images(keys, paths) for name, cache in caches.items()}
     trained = folder.experiment.training
     where = Training(accelerator="cpu" if cpu or trained.accelerator == "cpu" else "auto", precision=trained.precision)
-    banks = Banks(folder.weights, Hardware.for_training(where))
-    rows = np.arange(len(keys))
-    return [
-        probabilities(model.model, rows, lambda n: banks.of(n.spec, n.backbone, images[view(n)]), folder.weights)
-        for model in models
-    ]
+    hardware = Hardware.for_training(where)
+
+    @lru_cache(1)  # only the latest, since each may hold a network
+    def feature_cache(spec: BackboneSpec, backbone: str, input_key: str) -> FeatureCache:
+        return FeatureCache(spec, folder.weights(backbone), images[input_key], hardware)
+
+    def cache_of(network: Network) -> FeatureCache:
+        return feature_cache(network.spec, network.backbone, network.input_key)
+
+    return [predict_from_cache(model.model, np.arange(len(keys)), cache_of, folder.weights) for model in models]

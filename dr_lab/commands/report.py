@@ -12,7 +12,7 @@ from dr_lab.base.keys import digest, key_of
 from dr_lab.base.versions import VERSIONS, installed
 from dr_lab.collecting.other_runs import members_from_other_runs
 from dr_lab.config.yaml_files import dump_experiment
-from dr_lab.launch.ticket import raise_if_failed
+from dr_lab.launch.worker_args import raise_if_failed
 from dr_lab.planning.plan import Plan
 from dr_lab.reporting.results import Results, analyse
 from dr_lab.run_folder.finished import SCORED_TABLE, FinishedRun
@@ -30,7 +30,23 @@ class LastReport(BaseModel):
 
 
 def report(run_dir: str | Path) -> Results:
-    """Rebuilds the tables and the report from the saved predictions alone."""
+    """Rebuilds a run's tables and report from its saved predictions. It needs no images, weights or GPU.
+
+    Args:
+        run_dir: The folder of a finished run.
+
+    Returns:
+        The results, as `run` gives them.
+
+    Example:
+        >>> import dr_lab
+        >>> folder = dr_lab.run("quick").path
+        data: 300 images ...
+        >>> dr_lab.report(folder).predictions.filter(like="p_").shape  # 2 strategies × 300 images, and 5 classes
+        <BLANKLINE>
+        ...
+        (600, 5)
+    """
     FinishedRun(Path(run_dir)).read("run.json")  # before anything is written there
     with FinishedRun.locked(Path(run_dir)) as folder:
         _show(folder, _publish(folder)[1])
@@ -63,10 +79,10 @@ def finish(plan: Plan) -> Results:
 
 
 def _report_key(plan: Plan) -> str:
-    folder, datasets = plan.folder, [study.dataset for study in plan.studies.values()]
+    folder, datasets = plan.folder, [variant.dataset for variant in plan.variants.values()]
     return key_of(
         # By their records: a cell that was trained again, on a GPU, has the same key and other predictions.
-        [(str(cell.place), cell.key) for cell in plan.cells],
+        [(str(cell.id), cell.key) for cell in plan.cells],
         [folder.is_done(key) and digest((folder.cell(key) / "cell.json").read_bytes()) for key in plan.by_key],
         dump_experiment(plan.resolved),
         [
@@ -97,17 +113,18 @@ def _still_shown(folder: FinishedRun, key: str) -> dict | None:
 
 
 def _publish(folder: FinishedRun) -> tuple[Comparison, dict]:
+    from dr_lab.reporting.comparison_tables import ADJUSTED_P
     from dr_lab.reporting.page import write_report
 
     comparison = analyse(folder)
-    sheet, sentences = write_report(folder, comparison)
-    kept = [place for place, name in enumerate(sheet.header) if name != "Holm p"]
+    table, sentences = write_report(folder, comparison)
+    kept = [index for index, name in enumerate(table.header) if name != ADJUSTED_P]
     header, *rows = (
-        [row[place] for place in kept] for row in (sheet.header, *([cell.text for cell in row] for row in sheet.rows))
+        [row[index] for index in kept] for row in (table.header, *([cell.text for cell in row] for row in table.rows))
     )
-    return comparison, {"title": sheet.caption, "header": header, "rows": rows, "sentences": sentences}
+    return comparison, {"title": table.caption, "header": header, "rows": rows, "sentences": sentences}
 
 
 def _show(folder: FinishedRun, shown: dict) -> None:
     show_table(shown["title"], shown["header"], shown["rows"])
-    say("\n".join([*shown["sentences"], f"\nReport: {folder.path / 'report.html'}"]))
+    say("\n" + "\n\n".join([*shown["sentences"], f"Report: {folder.path / 'report.html'}"]))

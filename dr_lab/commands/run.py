@@ -1,6 +1,6 @@
 """`run`: trains the cells that are not done, on this machine."""
 
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.checksums import write_record
 from dr_lab.base.console import counted, say
 from dr_lab.base.errors import DrLabError
@@ -17,20 +17,38 @@ from dr_lab.run_folder.records import LaunchedCell
 
 
 def run(experiment: Source, *overrides: str) -> Results:
-    """Runs an experiment's cells that are not done yet, and reports on all of them."""
+    """Trains the cells of an experiment that are not done yet, and reports on all of them.
+
+    Args:
+        experiment: The name of a shipped experiment, the path of a YAML file, or a dict with the same keys.
+        *overrides: Settings such as "evaluation.folds=3", which take precedence over it.
+
+    Returns:
+        The results, whose `summary`, `verdicts` and `predictions` are DataFrames.
+
+    Raises:
+        DrLabError: If the settings or the data have a fault, or a cell fails. The message says how to fix it.
+
+    Example:
+        >>> import dr_lab
+        >>> results = dr_lab.run("quick", "strategies=[class_weights, focal]")
+        data: 300 images ...
+        >>> results.verdicts.query("family == 'primary'").strategy.tolist()
+        ['class_weights', 'focal']
+    """
     return run_locally(load_experiment(experiment, overrides), side_by_side=False)
 
 
 def run_locally(settings: Experiment, side_by_side: bool, jobs: int | None = None) -> Results:
     local.check_world(settings.training)
     plan, pending = prepared(settings)
-    if pending or team.launched_size() > 1:
+    if pending or distributed.launched_world_size() > 1:
         local.run_here(plan, pending, side_by_side, jobs)
     results = None
     try:
-        results = finish(plan) if team.leads() else None
+        results = finish(plan) if distributed.is_rank_zero() else None
     finally:
-        results = team.agree(results)  # also after an error, or the other ranks would wait for ever
+        results = distributed.broadcast(results)  # also after an error, or the other ranks would wait for ever
     if not results:
         raise DrLabError("The run did not finish. The first rank says why.")
     return results
@@ -51,9 +69,9 @@ def prepared(settings: Experiment, retry: bool = True) -> tuple[Plan, list[Cell]
         for variant, member in members_from_other_runs(plan):
             from_other_run(plan, variant, member)
         check_ready(pending)
-    if team.launched_rank() == 0:
+    if distributed.launched_rank() == 0:
         if retry:
             plan.folder.forget_failures(cell.key for cell in pending)
-        launched = [LaunchedCell(**cell.place.model_dump(), key=cell.key) for cell in plan.cells]
+        launched = [LaunchedCell(**cell.id.model_dump(), key=cell.key) for cell in plan.cells]
         write_record(plan.folder.work("plan.json"), launched)
     return plan, pending

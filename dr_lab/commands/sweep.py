@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.console import say
 from dr_lab.base.errors import DrLabError
 from dr_lab.commands import Source
@@ -12,7 +12,7 @@ from dr_lab.commands.run import prepared, run_locally
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.loading import load_experiment
 from dr_lab.launch import local
-from dr_lab.launch.ticket import raise_if_failed
+from dr_lab.launch.worker_args import raise_if_failed
 from dr_lab.planning.plan import make_plan
 from dr_lab.reporting.results import Results
 
@@ -25,7 +25,26 @@ def sweep(
     dry_run: bool = False,
     wandb: bool = False,
 ) -> Results | None:
-    """The same as `run`, with several cells at once. Gives the results only if they are there when it returns."""
+    """Does what `run` does, with several cells at once: on this machine, on Slurm or under W&B's agents.
+
+    Args:
+        experiment: The name of a shipped experiment, the path of a YAML file, or a dict with the same keys.
+        *overrides: Settings such as "evaluation.folds=3", which take precedence over it.
+        cluster: A cluster file. With one, the cells are submitted to Slurm.
+        jobs: How many cells train at once on each GPU, or on a machine that has none.
+        dry_run: Only print what would be submitted to Slurm.
+        wandb: Only write a sweep file for W&B's agents.
+
+    Returns:
+        The results, or None if the work was left to Slurm or W&B.
+
+    Example:
+        >>> import dr_lab
+        >>> results = dr_lab.sweep("quick", "sweep={grid: {head.dropout: [0, 0.5]}}", "output=runs/dropout")
+        data: 300 images ...
+        >>> results.summary.variant.unique().tolist()
+        ['head.dropout=0', 'head.dropout=0.5', 'best']
+    """
     settings = load_experiment(experiment, overrides)
     if wandb:
         from dr_lab.launch.agent import write_sweep_file
@@ -40,7 +59,7 @@ def sweep(
         plan, pending = (make_plan(settings), []) if dry_run else prepared(settings, retry=False)
         if not (pending or dry_run):
             return finish(plan)
-        with team.claim(plan.folder.work("locks", "submit")):
+        with distributed.lock(plan.folder.work("locks", "submit")):
             slurm.submit(plan, partial(_finish_later, settings), dry_run)
     elif dry_run:
         raise DrLabError(
@@ -53,15 +72,15 @@ def sweep(
 
 def run_variant(number: int) -> None:
     """What a W&B agent calls."""
-    from dr_lab.launch.agent import agent_ticket, log_objective
+    from dr_lab.launch.agent import agent_args, log_objective
 
-    ticket, agent = agent_ticket()
-    plan = make_plan(ticket.experiment)
-    if not 0 <= number < len(plan.studies):
+    arguments, agent = agent_args()
+    plan = make_plan(arguments.experiment)
+    if not 0 <= number < len(plan.variants):
         raise DrLabError(
-            f"This sweep has the variants 0 to {len(plan.studies) - 1}, not {number}. Write its file again."
+            f"This sweep has the variants 0 to {len(plan.variants) - 1}, not {number}. Write its file again."
         )
-    cells = [cell for cell in plan.cells if cell.place.variant == list(plan.studies)[number]]
+    cells = [cell for cell in plan.cells if cell.id.variant == list(plan.variants)[number]]
     keys = {cell.key for cell in cells}
     if pending := [cell for cell in plan.pending() if cell.key in keys]:
         plan.folder.forget_failures(keys)

@@ -13,7 +13,7 @@ Side = Annotated[int, Field(ge=16, le=2048)]
 # Height, then width; one number is a square.
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else (v, v))]
 Columns = Text | Annotated[list[Text], Field(min_length=1)]
-# The values of a deep image that become black and white. `bit_depth` is the rule of dr-lab 0.2.0.
+# The values that, in an image with more than 8 bits, become black and white. `bit_depth` is the rule of dr-lab 0.2.0.
 Intensity = tuple[float, float] | Literal["per_image", "bit_depth"]
 
 

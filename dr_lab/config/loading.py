@@ -86,7 +86,7 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
 def _extended(given: dict[str, Any], folder: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     parent = given.pop("extends", None)
     base = _read(_locate(str(parent), folder), chain) if parent else {}
-    # A study of its own must not take over its parent's run folder.
+    # An experiment that extends another must not take over its parent's run folder.
     inherited = {key: value for key, value in base.items() if key not in ("name", "description", "output")}
     return merged(inherited, anchored(given, folder))
 

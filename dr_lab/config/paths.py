@@ -32,24 +32,24 @@ def nested(dotted_key: str, value: Any) -> dict[str, Any]:
     return value
 
 
-def _places(given: Any, keys: tuple[str, ...]) -> Iterable[tuple[dict[str, Any], str]]:
+def _matches(given: Any, keys: tuple[str, ...]) -> Iterable[tuple[dict[str, Any], str]]:
     """Each (block, key) that the pattern of keys reaches and that holds a value."""
     if isinstance(given, list) and keys[0] == "*":
         for item in given:
-            yield from _places(item, keys[1:])
+            yield from _matches(item, keys[1:])
     elif isinstance(given, dict):
         for key in list(given) if keys[0] == "*" else keys[:1]:
             if len(keys) > 1:
-                yield from _places(given.get(key), keys[1:])
+                yield from _matches(given.get(key), keys[1:])
             elif given.get(key) is not None:
                 yield given, key
 
 
 def _below_root(given: dict[str, Any], data_block: tuple[str, ...]) -> Iterator[tuple[dict[str, Any], Any, Any]]:
     """Each data block, with the holder and key of one of its paths. `labels` may be a list."""
-    for block, key in [place for name in _BELOW_ROOT for place in _places(given, (*data_block, name))]:
+    for block, key in [found for name in _BELOW_ROOT for found in _matches(given, (*data_block, name))]:
         if isinstance(block[key], list):
-            yield from ((block, block[key], place) for place in range(len(block[key])))
+            yield from ((block, block[key], index) for index in range(len(block[key])))
         else:
             yield block, block, key
 
@@ -57,13 +57,13 @@ def _below_root(given: dict[str, Any], data_block: tuple[str, ...]) -> Iterator[
 def _layers(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The experiment, then each value of a sweep in its place in an experiment. Changes to one are written back."""
     yield given
-    for grid, key in _places(given, ("sweep", "grid", "*")):
+    for grid, key in _matches(given, ("sweep", "grid", "*")):
         values = grid[key] = grid[key] if isinstance(grid[key], list) else [grid[key]]
-        for place, value in enumerate(values):
+        for index, value in enumerate(values):
             yield (layer := nested(str(key), value))
             for name in str(key).split("."):
                 layer = layer[name]
-            values[place] = layer
+            values[index] = layer
 
 
 def unshared(given: Any) -> Any:
@@ -98,40 +98,42 @@ def anchored(given: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     given = unshared(given)
     for layer in _layers(given):
-        for block, key in (place for keys in _PATH_KEYS for place in _places(layer, keys)):
+        for block, key in (found for keys in _PATH_KEYS for found in _matches(layer, keys)):
             if not str(block[key]).startswith(BESIDE_DATA):
                 block[key] = str(absolute(block[key]))
-        for block, holder, key in (place for data_block in _DATA_BLOCKS for place in _below_root(layer, data_block)):
+        for block, holder, key in (found for data_block in _DATA_BLOCKS for found in _below_root(layer, data_block)):
             holder[key] = written(block, holder[key])
-        for block, key in _places(layer, ("plugins",)):
+        for block, key in _matches(layer, ("plugins",)):
             plugins = block[key] if isinstance(block[key], list) else [block[key]]
             block[key] = [str(absolute(name)) if str(name).endswith(".py") else name for name in plugins]
         for entry in layer["backbones"] if isinstance(layer.get("backbones"), list) else [layer.get("backbones")]:
-            for block, key in (*_places(entry, ("weights",)), *_places(entry, ("*", "weights"))):
+            for block, key in (*_matches(entry, ("weights",)), *_matches(entry, ("*", "weights"))):
                 if block[key] not in ("pretrained", "random"):
                     block[key] = str(absolute(block[key]))
     return given
 
 
 def _root(block: dict[str, Any], given: dict[str, Any]) -> Path:
-    data_root = next((data["root"] for data, _ in _places(given, ("data", "root"))), "")
+    data_root = next((data["root"] for data, _ in _matches(given, ("data", "root"))), "")
     return Path(data_root, str(block["root"]).removeprefix(BESIDE_DATA))
 
 
 def choose_below_root(given: dict[str, Any]) -> None:
     """`labels` and `images` are looked for in the data's root, or any of a sweep's, then where they were written."""
     for data_block in _DATA_BLOCKS:
-        roots = [_root(block, given) for layer in _layers(given) for block, _ in _places(layer, (*data_block, "root"))]
-        for block, holder, key in (place for layer in _layers(given) for place in _below_root(layer, data_block)):
+        roots = [_root(block, given) for layer in _layers(given) for block, _ in _matches(layer, (*data_block, "root"))]
+        for block, holder, key in (found for layer in _layers(given) for found in _below_root(layer, data_block)):
             text, beside = holder[key]
-            own = [_root(block, given)] if block.get("root") and not given.get("sweep") else roots
-            is_below = not beside or (own and (not beside.exists() or any((root / text).exists() for root in own)))
+            candidates = [_root(block, given)] if block.get("root") and not given.get("sweep") else roots
+            is_below = not beside or (
+                candidates and (not beside.exists() or any((root / text).exists() for root in candidates))
+            )
             holder[key] = text if is_below else str(beside)
 
 
 def follow_roots(given: dict[str, Any]) -> None:
-    for data, _ in _places(given, ("data", "root")):
-        for block, key in [place for keys in _PATH_KEYS for place in _places(given, keys)]:
+    for data, _ in _matches(given, ("data", "root")):
+        for block, key in [found for keys in _PATH_KEYS for found in _matches(given, keys)]:
             if not given.get("sweep") or key == "output":
                 block[key] = Path(data["root"], str(block[key]).removeprefix(BESIDE_DATA)).resolve()
     for data_block in () if given.get("sweep") else _DATA_BLOCKS:
@@ -141,7 +143,7 @@ def follow_roots(given: dict[str, Any]) -> None:
 
 def relative_to_roots(given: dict[str, Any]) -> dict[str, Any]:
     """So that a saved experiment, run with another root, reads that root's table and images."""
-    for block, holder, key in (place for data_block in _DATA_BLOCKS for place in _below_root(given, data_block)):
+    for block, holder, key in (found for data_block in _DATA_BLOCKS for found in _below_root(given, data_block)):
         if block.get("root") and Path(holder[key]).is_relative_to(block["root"]):
             holder[key] = Path(holder[key]).relative_to(block["root"]).as_posix()
     return given

@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 1_000_000
 
 
 class _TooLargeError(yaml.MarkedYAMLError):
-    """Its problem names its own mend."""
+    """Its problem names the fix."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -99,13 +99,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return given
 
 
-def parse_yaml(text: str | bytes, where: str, mend: str) -> Any:
+def parse_yaml(text: str | bytes, where: str, fix: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise DrLabError(
-            f"{where}{line}: {error.problem}. {'' if isinstance(error, _TooLargeError) else mend}".strip()
+            f"{where}{line}: {error.problem}. {'' if isinstance(error, _TooLargeError) else fix}".strip()
         ) from None
     except (ValueError, KeyError, AttributeError):  # what PyYAML makes of `!!int x`, or of thousands of digits
         raise DrLabError(f"{where}: a value does not fit its type. Put quotes around it, with no `!!` tag.") from None

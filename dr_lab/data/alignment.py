@@ -40,10 +40,10 @@ class _Agreement(NamedTuple):
 
 def frame_warp(one: np.ndarray, other: np.ndarray) -> np.ndarray | None:
     """The identity, mirror or quarter turn under which the two are one picture, if there is any."""
-    own, middle = one["middle"].astype(np.float32), other["middle"].astype(np.float32)
-    views = np.array([view[::y, ::x] for view in (middle, middle.T) for x, y in _FLIPS])
-    likeness = views.reshape(8, -1) @ own.ravel()
-    if likeness.max() <= WORTH_A_LOOK * np.linalg.norm(own) * np.linalg.norm(middle):
+    first, second = one["middle"].astype(np.float32), other["middle"].astype(np.float32)
+    turned = np.array([side[::y, ::x] for side in (second, second.T) for x, y in _FLIPS])
+    likeness = turned.reshape(8, -1) @ first.ravel()
+    if likeness.max() <= WORTH_A_LOOK * np.linalg.norm(first) * np.linalg.norm(second):
         return None
     transposed, flip = divmod(likeness.argmax(), 4)
     warp = (np.eye(2, 3) * (*_FLIPS[flip], 0))[:: -1 if transposed else 1]
@@ -85,7 +85,7 @@ def even_and_odd(descriptors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _keypoint_warp(one: np.ndarray, other: np.ndarray) -> np.ndarray | None:
     """By RANSAC on mutually nearest keypoints, either all mirrored or none."""
-    (even, odd), (other_even, other_odd) = (even_and_odd(own["descriptors"][: own["count"]]) for own in (one, other))
+    (even, odd), (other_even, other_odd) = (even_and_odd(each["descriptors"][: each["count"]]) for each in (one, other))
     handedness = odd @ other_odd.T
     likeness = even @ other_even.T + np.abs(handedness)
     match = likeness.argmax(1)
@@ -120,10 +120,10 @@ def _agreement(first: np.ndarray, second: np.ndarray, warp: np.ndarray) -> _Agre
     if not shared.any():
         return _Agreement(0, 0, 0, 0)
     pattern = fine_pattern(first)
-    own = pattern[shared]
-    sharpness = -own @ cv2.Laplacian(pattern, -1)[shared] / (own @ own + 1e-6)
+    visible = pattern[shared]
+    sharpness = -visible @ cv2.Laplacian(pattern, -1)[shared] / (visible @ visible + 1e-6)
     return _Agreement(
-        correlation=_cosine(own, fine_pattern(laid)[shared]),
+        correlation=_cosine(visible, fine_pattern(laid)[shared]),
         shading=_cosine(*(grey - grey.mean() for grey in (first[shared], laid[shared]))),
         overlap=shared.mean(),
         detail=min(sharpness / SHARP, 1) * first.size / THUMBNAIL_SIDE**2,
@@ -144,7 +144,7 @@ def _usable(grey: np.ndarray) -> np.ndarray:
 
 def _thumbnails(one: np.ndarray, other: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """With no more pixels than the smaller original has, since interpolation adds no detail."""
-    side = int(np.clip(min(own["size"].prod(dtype=float) for own in (one, other)) ** 0.5, 16, most))
+    side = int(np.clip(min(each["size"].prod(dtype=float) for each in (one, other)) ** 0.5, 16, most))
     return shrunk(one["thumbnail"], side), shrunk(other["thumbnail"], side)
 
 

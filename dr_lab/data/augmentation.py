@@ -13,11 +13,11 @@ import numpy as np
 from dr_lab.base.errors import DrLabError, suggestion
 from dr_lab.base.keys import seed_of
 from dr_lab.config.section import Named, name_and_options
-from dr_lab.data.cache import Images
+from dr_lab.data.image_cache import Images
 from dr_lab.data.recipes import Recipe
 from dr_lab.data.steps import Size, resized
 
-# An eye has no up or down that matters to its grade. A chest has, so other pictures are not turned over.
+# An eye has no up or down that matters to its grade. A chest has, so other images are not turned over.
 # Cameras differ in field of view, exposure and colour; the colour changes here leave the black border black.
 FUNDUS: list[Named] = [
     "HorizontalFlip",
@@ -78,17 +78,17 @@ def _transform(library: Any, name: str, options: dict[str, Any], size: Size) -> 
 
 @dataclass(frozen=True)
 class AugmentedImages:
-    """Training images: a row's fixed copy, if one is asked for, under the base augmentation."""
+    """Training images: an image's augmented copy, if one is asked for, under the base augmentation."""
 
     images: Images
     base: Augmenter
     copier: Augmenter
 
-    def one(self, row: int, copy: int, seed: int) -> np.ndarray:
-        image = self.images[row]
+    def one(self, index: int, copy: int, seed: int) -> np.ndarray:
+        image = self.images[index]
         if copy:
-            image = self.copier(image, seed_of("copy", self.images.contents[row].decode(), copy))
+            image = self.copier(image, seed_of("copy", self.images.contents[index].decode(), copy))
         return self.base(image, seed)
 
-    def __call__(self, rows: np.ndarray, copies: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return np.stack(list(map(self.one, rows.tolist(), copies.tolist(), seeds.tolist())))
+    def __call__(self, indices: np.ndarray, copies: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return np.stack(list(map(self.one, indices.tolist(), copies.tolist(), seeds.tolist())))

@@ -1,6 +1,5 @@
 """The one DataModule. It serves 8-bit images to a whole network, or features to a head."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,49 +10,41 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from dr_lab.data.sampler import Order, Sampler
-
-Batch = dict[str, Any]
+from dr_lab.data.sampler import Batch, EvaluationSampler, StrategySampler, TorchSamplerAdapter
 
 
 @dataclass
-class TrainingBatches(Dataset[Batch]):
-    inputs: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # of places, copies and seeds
+class BatchDataset(Dataset[Batch]):
+    """Reads a whole batch at once. `labels` holds each image's class number, or -1 if it has no label."""
+
+    inputs: Callable[..., np.ndarray]  # of indices, and for training also of copies and seeds
     labels: np.ndarray
 
-    def __getitem__(self, order: Order) -> Batch:
-        batch = {
-            "inputs": self.inputs(order.rows, order.copies, order.seeds),
-            "labels": self.labels[order.rows],
-            "rows": order.rows.copy(),
-            "weight": order.weight,
-        }
-        if order.partners is not None and order.partner_shares is not None:
-            batch["partner_inputs"] = self.inputs(order.partners, np.zeros_like(order.partners), order.seeds + 1)
-            batch["partner_labels"] = self.labels[order.partners]
-            batch["partner_shares"] = order.partner_shares.astype(np.float32)
-        return batch
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, batch: Batch) -> Batch:
+        indices, augmentation = batch["indices"], [batch[name] for name in ("copies", "seeds") if name in batch]
+        read = {"inputs": self.inputs(indices, *augmentation), "labels": self.labels[indices]}
+        if (partners := batch.get("partners")) is not None:
+            read["partner_inputs"] = self.inputs(partners, np.zeros_like(partners), batch["seeds"] + 1)
+            read["partner_labels"] = self.labels[partners]
+            read["partner_shares"] = batch["partner_shares"].astype(np.float32)
+        return {name: batch[name] for name in ("indices", "weight") if name in batch} | read
 
 
-@dataclass
-class ValidationBatches(Dataset[Batch]):
-    inputs: Callable[[np.ndarray], np.ndarray]  # of places
-    labels: np.ndarray  # -1 for an image of the monitor set
-
-    def __getitem__(self, places: np.ndarray) -> Batch:
-        return {"inputs": self.inputs(places), "labels": self.labels[places], "rows": places.copy()}
-
-
-def loader(dataset: Dataset[Any], orders: Any, workers: int, pinned: bool, persistent: bool = True) -> DataLoader[Any]:
+def batch_loader(
+    dataset: Dataset[Any], batches: Any, workers: int, pinned: bool, persistent: bool = True
+) -> DataLoader[Any]:
     return DataLoader(
         dataset,
-        sampler=orders,
+        sampler=batches,
         batch_size=None,
         num_workers=workers,
         persistent_workers=persistent and workers > 0,
         pin_memory=pinned,
         worker_init_fn=_one_thread,
-        # Its own generator, or each new iterator would advance the one that dropout uses.
+        # A separate generator, or each new iterator would advance the one that dropout uses.
         generator=torch.Generator(),
     )
 
@@ -63,39 +54,62 @@ def _one_thread(worker: int) -> None:
 
 
 class DataModule(LightningDataModule):
-    """Replace `sampler` to change which rows are drawn. It shares them among ranks itself."""
+    """The images of one fold. `dr_lab.lightning` makes one, and its docstring has an example.
+
+    Attributes:
+        training: The training images. `training.labels` has the shape (images,), and holds class numbers.
+        validation: The validation images, which `Trainer.fit` and `Trainer.validate` score.
+        held_out: The held-out images, which `Trainer.test` and `Trainer.predict` use.
+        held_out_ids: Their ids, in the order of the predictions.
+        sampler: What draws the training images. Any torch sampler or batch sampler over `training` may replace it.
+    """
 
     def __init__(
         self,
-        training: TrainingBatches,
-        validation: ValidationBatches,
-        sampler: Sampler,
-        validation_batch_size: int,
+        training: BatchDataset,
+        validation: BatchDataset,
+        sampler: StrategySampler,
+        evaluation_batch_size: int,
         workers: int = 0,
+        synthetic_count: int = 0,
     ) -> None:
         super().__init__()
-        self.training, self.validation, self.sampler = training, validation, sampler
-        self.validation_batch_size, self.workers = validation_batch_size, workers
+        self.training, self.validation = training, validation
+        self.sampler: Any = sampler
+        self._strategy_sampler = sampler
+        self.evaluation_batch_size, self.workers, self.synthetic_count = evaluation_batch_size, workers, synthetic_count
+        # A run leaves these empty, so that nothing that trains can see a held-out image.
+        self.held_out: BatchDataset | None = None
+        self.held_out_ids: list[str] = []
 
-    def setup(self, stage: str) -> None:
+    def training_sampler(self) -> StrategySampler:
+        """`sampler`, set up for the Trainer's ranks and gradient accumulation."""
+        is_torch_sampler = not isinstance(self.sampler, StrategySampler)
+        sampler = self._strategy_sampler if is_torch_sampler else self.sampler
         if trainer := self.trainer:
-            if trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler:
-                raise ValueError("Ranks already share one draw: use Trainer(use_distributed_sampler=False).")
-            self.sampler.rank, self.sampler.ranks = trainer.global_rank, trainer.world_size
-            self.sampler.accumulate = trainer.accumulate_grad_batches
+            sampler.rank, sampler.num_replicas = trainer.global_rank, trainer.world_size
+            sampler.accumulate = trainer.accumulate_grad_batches
+            # On a resume, workers start before Lightning sets the epoch, and `current_epoch` is one too low.
+            sampler.set_epoch(trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
+        return TorchSamplerAdapter(self.sampler, sampler) if is_torch_sampler else sampler
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        if self.trainer:
-            # On a resume, workers start before Lightning sets the epoch, and `current_epoch` is one too low.
-            self.sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
-        return self._loader(self.training, self.sampler)
+        return self._loader(self.training, self.training_sampler())
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        count, rank, ranks = len(self.validation.labels), self.sampler.rank, self.sampler.ranks
-        # Every rank gets the same number of batches, and no row is repeated to pad them.
-        batches = np.array_split(np.arange(count), math.ceil(count / (max(self.validation_batch_size, 2) * ranks)))
-        return self._loader(self.validation, [batch[rank::ranks] for batch in batches])
+        return self._evaluation_loader(self.validation)
 
-    def _loader(self, dataset: Dataset[Batch], orders: Any) -> DataLoader[Batch]:
+    def test_dataloader(self) -> DataLoader[Batch]:
+        assert self.held_out is not None
+        return self._evaluation_loader(self.held_out)
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self.test_dataloader()
+
+    def _evaluation_loader(self, dataset: BatchDataset) -> DataLoader[Batch]:
+        rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return self._loader(dataset, EvaluationSampler(len(dataset), self.evaluation_batch_size, rank, ranks))
+
+    def _loader(self, dataset: BatchDataset, batches: Any) -> DataLoader[Batch]:
         on_gpu = bool(self.trainer and self.trainer.strategy.root_device.type == "cuda")
-        return loader(dataset, orders, self.workers, pinned=on_gpu)
+        return batch_loader(dataset, batches, self.workers, pinned=on_gpu)

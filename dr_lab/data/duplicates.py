@@ -1,4 +1,4 @@
-"""Finds copies of one picture, also re-encoded or augmented, in time that grows about as their number does."""
+"""Finds duplicates, also those that were re-encoded or augmented, in time that grows about as their number does."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -21,9 +21,9 @@ class Fingerprints(Protocol):
     def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
 
-class Copies(NamedTuple):
-    picture: np.ndarray  # a number for each image, equal for copies
-    transformed: np.ndarray  # whether a mirror, turn, shift or zoom lies between the image and one of its copies
+class Duplicates(NamedTuple):
+    picture: np.ndarray  # a number for each image, equal for duplicates
+    transformed: np.ndarray  # whether a mirror, turn, shift or zoom lies between the image and one of its duplicates
 
 
 class _Search(NamedTuple):
@@ -42,19 +42,19 @@ def joined(*labellings: np.ndarray) -> np.ndarray:
     return _components(len(labellings[0]), np.hstack(links))
 
 
-def find_copies(contents: np.ndarray, fingerprints: Fingerprints | None) -> Copies:
-    """Without `fingerprints`, only identical images are copies."""
+def find_duplicates(contents: np.ndarray, fingerprints: Fingerprints | None) -> Duplicates:
+    """Without `fingerprints`, only identical images are duplicates."""
     # From here on the images are in the order of their digests, so the order given changes nothing.
     _, first, inverse = np.unique(contents, return_index=True, return_inverse=True)
     if fingerprints is None or len(first) < 2:
-        return Copies(inverse, np.zeros(len(inverse), bool))
+        return Duplicates(inverse, np.zeros(len(inverse), bool))
     picture, moved = np.arange(len(first)), np.zeros(len(first), bool)
     rng = np.random.default_rng(0)
     # Whole frames find mirrors and quarter turns at any aspect, also in pictures too plain for keypoints.
     for search in (_Search(_frame_vectors, frame_warp, 8, 1), _Search(_keypoint_vectors, fitted_warp, 2, 3)):
         vectors, owners = _embedded(fingerprints, first, search)
         tried = np.empty(0, np.int64)
-        # Each round looks past the copies found so far, which would otherwise take all of an image's votes.
+        # Each round looks past the duplicates found so far, which would otherwise take all of an image's votes.
         for _ in range(ROUNDS):
             neighbours = nearest(vectors, picture[owners], search.trees, rng)
             codes = _most_voted(owners, neighbours, len(first), search.least_votes, tried)
@@ -63,7 +63,7 @@ def find_copies(contents: np.ndarray, fingerprints: Fingerprints | None) -> Copi
             same, moving = _verified(fingerprints, first[pairs], search)
             moved[pairs[:, moving]] = True
             picture = _components(len(first), picture[pairs[:, same]])[picture]
-    return Copies(picture[inverse], np.isin(picture, picture[moved])[inverse])
+    return Duplicates(picture[inverse], np.isin(picture, picture[moved])[inverse])
 
 
 def _frame_vectors(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,10 +87,10 @@ def _embedded(fingerprints: Fingerprints, rows: np.ndarray, search: _Search) -> 
     axes = np.linalg.eigh((sample - mean).T @ (sample - mean))[1][:, -DIMENSIONS:]
     parts, owners = [], []
     for start in range(0, len(rows), CHUNK):
-        vectors, own = search.describe(fingerprints[rows[start : start + CHUNK]])
+        vectors, owner = search.describe(fingerprints[rows[start : start + CHUNK]])
         vectors = (vectors - mean) @ axes
         parts.append((127 * vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6)).round().astype(np.int8))
-        owners.append(start + own)
+        owners.append(start + owner)
     return np.vstack(parts), np.concatenate(owners)
 
 
@@ -106,7 +106,7 @@ def _most_voted(owners: np.ndarray, neighbours: np.ndarray, count: int, least: i
 
 
 def _verified(fingerprints: Fingerprints, pairs: np.ndarray, search: _Search) -> tuple[np.ndarray, np.ndarray]:
-    """Which pairs of rows are copies, and which are copies that were moved."""
+    """Which pairs of rows are duplicates, and which are duplicates that were moved."""
     same, moving = np.zeros((2, pairs.shape[1]), bool)
     for number, (one, other) in enumerate(_records(fingerprints, pairs)):
         if (warp := search.align(one, other)) is not None:

@@ -24,7 +24,7 @@ FINGERPRINT = np.dtype(
 
 
 def fingerprint(image: np.ndarray, width: int, height: int) -> np.ndarray:
-    """What the search for copies needs of an RGB image, which may be a squashed one of `width` × `height`."""
+    """What the search for duplicates needs of an RGB image, which may be a squashed one of `width` × `height`."""
     grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     # A turn keeps shapes only at the original's aspect.
     stretch = np.clip(width / height, 1 / 4, 4) ** 0.5
@@ -56,7 +56,7 @@ def fine_pattern(grey: np.ndarray, scale: float = 1) -> np.ndarray:
 
 
 def _keypoints(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Positions and RootSIFT descriptors of the strong, large and central keypoints, which most copies keep."""
+    """Positions and RootSIFT descriptors of the strong, large and central keypoints, which most duplicates keep."""
     sift = cv2.SIFT.create(contrastThreshold=0.001, enable_precise_upscale=True)  # a retina has little contrast
     found = sift.detect(grey)
     if not found:

@@ -14,8 +14,8 @@ def nearest(vectors: np.ndarray, groups: np.ndarray, trees: int, rng: np.random.
     best = np.full(len(vectors), -np.inf, np.float32)
     for _ in range(trees if len(vectors) > LEAF else 1):
         for leaf in _leaves(vectors, np.arange(len(vectors)), rng):
-            own, group = vectors[leaf].astype(np.float32), groups[leaf]
-            likeness = own @ own.T.copy()  # of small integers, so exact on any number of threads
+            in_leaf, group = vectors[leaf].astype(np.float32), groups[leaf]
+            likeness = in_leaf @ in_leaf.T.copy()  # of small integers, so exact on any number of threads
             likeness[group[:, None] == group] = -np.inf
             closest = likeness.argmax(1)
             top = likeness[np.arange(len(leaf)), closest]

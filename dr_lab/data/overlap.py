@@ -31,20 +31,20 @@ def without_overlap(
         )
     gone = pd.Series(False, rows.index)
     for name, manifest in list(manifests.items())[1:]:
-        others, own = rows[(rows.set == MAIN) | (is_external & (name == PRETRAIN))], rows[rows.set == name]
+        others, in_set = rows[(rows.set == MAIN) | (is_external & (name == PRETRAIN))], rows[rows.set == name]
         data = blocks.get(name)
         same = others.set.isin([other for other in blocks if data and shares_patients(data, blocks[other])])
-        known = own.picture.isin(others.picture) | own.patient_key.isin(others.patient_key[same].dropna())
-        shared = own.group.isin(own.group[known])
+        known = in_set.picture.isin(others.picture) | in_set.patient_key.isin(others.patient_key[same].dropna())
+        shared = in_set.group.isin(in_set.group[known])
         if shared.all():
             raise DrLabError(
                 f"Every image of the set '{name}' is also in another set, or is of a patient who is. "
                 "Give it patients of its own."
             )
         if data and data.same_patients is None:
-            doubtful = ~shared & own.patient_key.isin(others.patient_key.dropna())
-            manifest.ids_in_other_sets = own.patient_key[doubtful].nunique()
-        reasons = pd.Series("", own.listed_at).mask(shared.to_numpy(), IN_ANOTHER_SET)
+            doubtful = ~shared & in_set.patient_key.isin(others.patient_key.dropna())
+            manifest.ids_in_other_sets = in_set.patient_key[doubtful].nunique()
+        reasons = pd.Series("", in_set.listed_at).mask(shared.to_numpy(), IN_ANOTHER_SET)
         manifest.leave_out(reasons.reindex(manifest.rows.index))
-        gone[own.index[shared]] = True
+        gone[in_set.index[shared]] = True
     return rows[~gone].reset_index(drop=True)

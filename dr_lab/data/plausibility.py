@@ -37,7 +37,7 @@ def check_images(name: str, rows: pd.DataFrame, allowed: list[str], is_deep: boo
         scale = "Their values may be on another scale than the rest: set preprocess.intensity=per_image. " * is_deep
         for image in blank.image:
             faults.add(
-                f"{name}: many images decode to a blank picture. {scale}`dr-lab inspect` shows them. "
+                f"{name}: many images are blank when they are read. {scale}`dr-lab inspect` shows them. "
                 "Replace them, list them in data.exclude, or keep them with data.allow=blank",
                 image,
             )

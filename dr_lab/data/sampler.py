@@ -1,90 +1,109 @@
-"""The one sampler. It deals a strategy's draws into batches, the same on any number of workers or ranks."""
+"""The samplers. Each yields whole batches, which are the same on any number of loader workers or ranks.
 
+They share each batch among the ranks themselves, and are DistributedSamplers so that Lightning does not do it again.
+"""
+
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch.utils.data import DistributedSampler
 
+from dr_lab.base import distributed
+from dr_lab.data.draws import DrawFunction, one_pass
 
-@dataclass(frozen=True)
-class Draw:
-    """Places among the training rows. Copy 0 is the image itself; others are its fixed augmented copies."""
-
-    rows: np.ndarray
-    copies: np.ndarray
-    in_order: bool = False  # else each pass through it is shuffled
-
-    @classmethod
-    def of(cls, rows: np.ndarray, in_order: bool = False) -> Self:
-        return cls(rows, np.zeros_like(rows), in_order)
-
-
-@dataclass(frozen=True)
-class Order:
-    """What one batch is to hold. It carries its seeds, so no worker needs a random state."""
-
-    rows: np.ndarray
-    copies: np.ndarray
-    seeds: np.ndarray
-    partners: np.ndarray | None = None  # rows to mix in,
-    partner_shares: np.ndarray | None = None  # and how much of them
-    weight: float = 1.0  # of each row's loss
-
-    def __getitem__(self, part: slice) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: v[part] for name, v in values.items() if isinstance(v, np.ndarray)})  # type: ignore[arg-type]
-
-
-# Given a generator that is the same in every pass, and one that is new in each. Its length must not vary.
-Drawer = Callable[[np.random.Generator, np.random.Generator], Draw]
-Mixer = Callable[[int, np.random.Generator], tuple[np.ndarray, np.ndarray]]
+# A sampler gives `indices`, and for training also `copies`, the `seeds` of the augmentation (so that no worker needs
+# a random state), each image's `weight` in the loss, and for mixup `partners` and `partner_shares`.
+# The data set adds `inputs` and `labels`.
+Batch = dict[str, Any]
+MixFunction = Callable[[int, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass
-class Sampler:
-    """Every epoch is `steps` full batches, cut from an endless stream of passes through the draw."""
+class StrategySampler(DistributedSampler[Batch]):
+    """Every epoch is `steps` full batches, cut from an endless stream of passes through the strategy's draw."""
 
-    draw: Drawer
+    draw: DrawFunction
     steps: int
     batch_size: int
     seed: int
-    mix: Mixer | None = None
-    epochs_a_round: int | None = None  # each round has a fixed draw of its own
+    mix: MixFunction | None = None
+    epochs_per_round: int | None = None  # each round makes its fixed draw afresh
     accumulate: int = 1
     rank: int = 0
-    ranks: int = 1
+    num_replicas: int = 1
     epoch: int = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
 
     def __len__(self) -> int:
         return self.steps * self.accumulate
 
-    def one_pass(self, number: int = 0, in_round: int = 0) -> Draw:
-        fresh = np.random.default_rng((self.seed, 1, in_round, number))
-        draw = self.draw(np.random.default_rng((self.seed, 0, in_round)), fresh)
-        order = slice(None) if draw.in_order else fresh.permutation(len(draw.rows))
-        return Draw(draw.rows[order], draw.copies[order])
+    def __iter__(self) -> Iterator[Batch]:
+        indices, copies, sizes = self._draw_epoch()
+        rng = np.random.default_rng((self.seed, 2, self.epoch))
+        epoch = {"indices": indices, "copies": copies, "seeds": rng.integers(2**31, size=len(indices))}
+        if self.mix:
+            epoch["partners"], epoch["partner_shares"] = self.mix(len(indices), rng)
+        pieces = self.accumulate * self.num_replicas
+        for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+            for piece in range(self.rank, pieces, self.num_replicas):
+                # Not every nth image: balanced batches cycle through the classes, and a piece would get only one.
+                span = slice(start + piece * size // pieces, start + (piece + 1) * size // pieces)
+                # DDP and accumulation each average over their pieces, so every image counts 1 / size.
+                yield {name: values[span].copy() for name, values in epoch.items()} | {"weight": pieces / size}
 
-    def whole_epoch(self, epoch: int) -> Order:
-        in_round, epoch_in_round = divmod(epoch, self.epochs_a_round or epoch + 1)
+    def _draw_epoch(self) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """The indices and copy numbers of all ranks together, and the size of each batch."""
+        in_round, epoch_in_round = divmod(self.epoch, self.epochs_per_round or self.epoch + 1)
         length = self.steps * self.batch_size
-        pass_length = len(self.one_pass(0, in_round).rows)
+        pass_length = len(one_pass(self.draw, self.seed, 0, in_round).rows)
         first, offset = divmod(epoch_in_round * length, pass_length)
-        passes = [self.one_pass(first + i, in_round) for i in range(math.ceil((offset + length) / pass_length))]
-        rows, copies = np.hstack([(draw.rows, draw.copies) for draw in passes])[:, offset : offset + length]
-        rng = np.random.default_rng((self.seed, 2, epoch))
-        seeds = rng.integers(2**31, size=length)
-        return Order(rows, copies, seeds, *(self.mix(length, rng) if self.mix else (None, None)))
+        numbers = range(first, first + math.ceil((offset + length) / pass_length))
+        passes = [one_pass(self.draw, self.seed, number, in_round) for number in numbers]
+        indices, copies = np.hstack([(draw.rows, draw.copies) for draw in passes])[:, offset : offset + length]
+        return indices, copies, [self.batch_size] * self.steps
 
-    def __iter__(self) -> Iterator[Order]:
-        pieces = self.accumulate * self.ranks
-        # DDP and accumulation each average over their pieces, so every row counts 1 / batch_size.
-        epoch = replace(self.whole_epoch(self.epoch), weight=pieces / self.batch_size)
-        for start in range(0, len(epoch.rows), self.batch_size):
-            for piece in range(self.rank, pieces, self.ranks):
-                # Not every nth row: balanced batches cycle through the classes, and a piece would get only one.
-                yield epoch[start + piece * self.batch_size // pieces : start + (piece + 1) * self.batch_size // pieces]
+
+class TorchSamplerAdapter(StrategySampler):
+    """Takes the images from any torch sampler or batch sampler, one pass an epoch, and keeps the rest of `like`."""
+
+    def __init__(self, sampler: Any, like: StrategySampler) -> None:
+        super().__init__(**vars(like))
+        self.sampler, self._inner = sampler, getattr(sampler, "sampler", sampler)
+        self._gives_batches = np.ndim(next(iter(sampler))) > 0
+        self._is_sharded = isinstance(self._inner, DistributedSampler)
+        if self._is_sharded:  # each rank already has other images
+            self.batch_size, self.seed = self.batch_size // self.num_replicas, self.seed + self.rank
+            self.rank, self.num_replicas = 0, 1
+        # The last few images join the batch before, since BatchNorm needs two in each piece of a batch.
+        spare = 2 * self.accumulate * self.num_replicas - 1
+        self.steps = (
+            len(sampler) if self._gives_batches else max(math.ceil((len(sampler) - spare) / self.batch_size), 1)
+        )
+
+    def _draw_epoch(self) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        for sampler in (self.sampler, self._inner):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self.epoch)
+        drawn = [np.asarray(item) for item in self.sampler]
+        drawn = drawn if self._is_sharded else distributed.broadcast(drawn)
+        if not self._gives_batches:
+            drawn = np.split(np.array(drawn), self.batch_size * np.arange(1, self.steps))
+        indices = np.concatenate(drawn)
+        return indices, np.zeros_like(indices), list(map(len, drawn))
+
+
+class EvaluationSampler(DistributedSampler[Batch]):
+    """Every image once. Each rank gets the same number of batches, and no image is repeated to pad them."""
+
+    def __init__(self, images: int, batch_size: int, rank: int, num_replicas: int) -> None:
+        batches = np.array_split(np.arange(images), math.ceil(images / (max(batch_size, 2) * num_replicas)))
+        self._batches = [batch[rank::num_replicas] for batch in batches]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return ({"indices": batch.copy()} for batch in self._batches)

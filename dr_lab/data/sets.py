@@ -11,12 +11,13 @@ from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.config.data import Data, External
 from dr_lab.config.experiment import MAIN, MONITOR, PRETRAIN, Experiment
 from dr_lab.config.section import listed_or_empty
-from dr_lab.data.files import ImageFiles
+from dr_lab.data.file_metadata import ImageFiles
 from dr_lab.data.overlap import shares_patients
 from dr_lab.data.sources.labels import label_key, pick
-from dr_lab.data.sources.manifest import Manifest, read_labels, unlabelled
+from dr_lab.data.sources.manifest import Manifest
 from dr_lab.data.sources.matching import find_files
 from dr_lab.data.sources.patients import patients_in_headers, patients_in_paths
+from dr_lab.data.sources.reading import read_labels, unlabelled
 
 StandsFor = dict[str, tuple[str, ...]]  # for a set with two labels, the classes that its positive one covers
 
@@ -92,9 +93,9 @@ def _ask_for_positive(manifest: Manifest, faults: Faults) -> None:
         )
 
 
-def _in_classes_of_model(name: str, own: Manifest, data: External, model: Classes) -> tuple[str, ...]:
+def _in_classes_of_model(name: str, manifest: Manifest, data: External, model: Classes) -> tuple[str, ...]:
     """Gives the set the model's classes; or leaves it two of its own, and says which its positive one covers."""
-    names = own.classes.names
+    names = manifest.classes.names
     known = {label_key(name): number for number, name in enumerate(model.names)}
     fits = all(label_key(name) in known for name in names)
     if len(names) == 2 and (data.stands_for or (data.positive and not (fits and len(model) == 2))):
@@ -116,6 +117,6 @@ def _in_classes_of_model(name: str, own: Manifest, data: External, model: Classe
         )
     if data.positive and set(pick(data.positive, model.names, f"external.{name}.positive")) != set(model.positive):
         raise DrLabError(f"external.{name} has the model's classes, so it shares data.positive. Remove its own.")
-    own.rows = own.rows.assign(target=[known[label_key(names[target])] for target in own.rows.target])
-    own.classes = model
+    manifest.rows = manifest.rows.assign(target=[known[label_key(names[target])] for target in manifest.rows.target])
+    manifest.classes = model
     return ()

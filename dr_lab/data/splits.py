@@ -1,4 +1,4 @@
-"""Splits groups of images into training, inner validation and held-out rows."""
+"""Splits groups of images into training, validation and held-out images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,21 +28,23 @@ class Splits:
     fold_names: list[str]
     test: np.ndarray  # set aside from every fold
     method: str
-    has_own_validation: bool  # given with the data, and so the same for every seed
-    untrained_copies: int = 0  # images that are not trained on, since a given part holds out a copy of them
+    has_given_validation: bool  # given with the data, and so the same for every seed
+    untrained_duplicates: int = 0  # images that are not trained on, since a given subset holds out a duplicate of them
 
 
-def describe_untrained_copies(count: int) -> str:
+def describe_untrained_duplicates(count: int) -> str:
     return (
-        f"The given parts share pictures. {counted(count, 'image')} left out of training and validation, "
-        "because a changed copy of each is in a part that is held out."
+        f"The given subsets share photographs. We left {counted(count, 'image')} out of training and validation, "
+        "because an altered duplicate of each is in a subset that is held out."
     )
 
 
-def deal(labels: np.ndarray, groups: np.ndarray, shares: Sequence[float], rng: np.random.Generator) -> np.ndarray:
-    """Gives each row a part, keeping groups whole and every class as near to the shares as it can.
+def stratified_group_split(
+    labels: np.ndarray, groups: np.ndarray, shares: Sequence[float], rng: np.random.Generator
+) -> np.ndarray:
+    """Numbers each image's subset, keeping groups whole and every class as near to the `shares` as it can.
 
-    Groups with the rarest class go first, each to the part that has least of that class for its share.
+    Groups with the rarest class go first, each to the subset that has least of that class for its share.
     """
     group_of = pd.factorize(groups)[0]
     counts = np.zeros((group_of.max() + 1, labels.max() + 1), int)
@@ -51,44 +53,46 @@ def deal(labels: np.ndarray, groups: np.ndarray, shares: Sequence[float], rng: n
     rarest = np.where(counts > 0, totals, totals.sum() + 1).argmin(1)
     order = np.lexsort((rng.random(len(counts)), -counts.sum(1), rarest, totals[rarest]))
 
-    parts = range(len(shares))
-    held = [[0] * counts.shape[1] for _ in parts]
-    part_of = np.empty(len(counts), int)
+    subsets = range(len(shares))
+    held = [[0] * counts.shape[1] for _ in subsets]
+    subset_of = np.empty(len(counts), int)
     for group, label, row in zip(order.tolist(), rarest[order].tolist(), counts[order].tolist(), strict=True):
-        part = min(parts, key=lambda part: (held[part][label] / shares[part], sum(held[part]) / shares[part]))
-        held[part] = [old + new for old, new in zip(held[part], row, strict=True)]
-        part_of[group] = part
-    return part_of[group_of]
+        subset = min(
+            subsets, key=lambda subset: (held[subset][label] / shares[subset], sum(held[subset]) / shares[subset])
+        )
+        held[subset] = [old + new for old, new in zip(held[subset], row, strict=True)]
+        subset_of[group] = subset
+    return subset_of[group_of]
 
 
 def set_aside(rows: pd.DataFrame, share: float, *seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    aside = _dealt(rows, (1 - share, share), *seed) == 1
+    aside = _split_numbers(rows, (1 - share, share), *seed) == 1
     return rows[~aside], rows[aside]
 
 
-def _dealt(rows: pd.DataFrame, shares: Sequence[float], *seed: int) -> np.ndarray:
-    return deal(rows.target.to_numpy(), rows.group.to_numpy(), shares, np.random.default_rng(seed))
+def _split_numbers(rows: pd.DataFrame, shares: Sequence[float], *seed: int) -> np.ndarray:
+    return stratified_group_split(rows.target.to_numpy(), rows.group.to_numpy(), shares, np.random.default_rng(seed))
 
 
 def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, column: str | None) -> Splits:
-    """`rows` has image, target, group and part; its index numbers the rows."""
+    """`rows` has image, target, group and subset; its index numbers the rows."""
     given = bool(column) or evaluation.split == "official"
     validation = test = rows[:0]
     if given:
-        _check_parts(rows, column)
-        names = sorted(rows.part.unique(), key=lambda name: (len(name), name) if name.isdigit() else (0, name))
+        _check_subsets(rows, column)
+        names = sorted(rows.subset.unique(), key=lambda name: (len(name), name) if name.isdigit() else (0, name))
         if set(names) <= {"train", "val", "test"}:
             names = ["test" if "test" in names else "val"]
-            validation = rows[(rows.part == "val") & (names == ["test"])]
-        held_out = [rows.part == name for name in names]
-        method = "the official split" if not column else f"the parts in the column '{column}'"
+            validation = rows[(rows.subset == "val") & (names == ["test"])]
+        held_out = [rows.subset == name for name in names]
+        method = "the official split" if not column else f"the subsets in the column '{column}'"
     else:
         kfold = evaluation.split == "kfold"
         _check_counts(rows, classes, (max(evaluation.folds, 3) if kfold else 3) + bool(evaluation.test))
         if evaluation.test:
             rows, test = set_aside(rows, evaluation.test, evaluation.split_seed, 0)
         shares = [1.0] * evaluation.folds if kfold else [evaluation.holdout, 1 - evaluation.holdout]
-        fold_of = _dealt(rows, shares, evaluation.split_seed, 1)
+        fold_of = _split_numbers(rows, shares, evaluation.split_seed, 1)
         held_out = [fold_of == fold for fold in range(evaluation.folds if kfold else 1)]
         names = [str(fold) for fold in range(len(held_out))]
         method = (
@@ -98,32 +102,36 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
         )
 
     splits = {}
-    copies: set[int] = set()
+    duplicates: set[int] = set()
     for fold, is_held_out in enumerate(held_out):
         rest = rows.loc[~is_held_out, ["target", "group"]].drop(validation.index)
-        # Publishers often augment before they split. Their test part stays whole, and its copies are not learnt.
-        own_validation = validation[~validation.group.isin(rows.group[is_held_out])]
-        is_copy = rest.group.isin(rows.group[is_held_out]) | rest.group.isin(validation.group)
-        copies.update(rest.index[is_copy], validation.index.difference(own_validation.index))
-        rest = rest[~is_copy]
+        # Publishers often augment before they split. Their test subset stays whole, and its duplicates are not learnt.
+        given_validation = validation[~validation.group.isin(rows.group[is_held_out])]
+        is_duplicate = rest.group.isin(rows.group[is_held_out]) | rest.group.isin(validation.group)
+        duplicates.update(rest.index[is_duplicate], validation.index.difference(given_validation.index))
+        rest = rest[~is_duplicate]
         for seed in evaluation.seeds:
-            # Each seed has its own validation rows, so that their luck averages out and shows as seed noise.
-            train, inner = (rest, own_validation) if len(validation) else _inner_split(rest, evaluation, fold, seed)
-            _check_roles({"training": train, "inner validation": inner}, classes, names[fold])
-            splits[fold, seed] = Split(
-                *(part.to_numpy() for part in (train.index, inner.index, rows.index[is_held_out]))
+            # Each seed has other validation images, so that their luck averages out and shows as seed noise.
+            train, checked = (
+                (rest, given_validation) if len(validation) else _validation_split(rest, evaluation, fold, seed)
             )
-    return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0, len(copies))
+            _check_every_class({"training": train, "validation": checked}, classes, names[fold])
+            splits[fold, seed] = Split(
+                *(subset.to_numpy() for subset in (train.index, checked.index, rows.index[is_held_out]))
+            )
+    return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0, len(duplicates))
 
 
-def _inner_split(rows: pd.DataFrame, evaluation: Evaluation, fold: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _validation_split(
+    rows: pd.DataFrame, evaluation: Evaluation, fold: int, seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Where a few patients each have several classes, a draw can leave a class out. Then another is made."""
     for attempt in range(MOST_DRAWS):
         again = (attempt,) if attempt else ()
-        parts = set_aside(rows, evaluation.validation, evaluation.split_seed, 2, fold, seed, *again)
-        if all(part.target.nunique() == rows.target.nunique() for part in parts):
+        subsets = set_aside(rows, evaluation.validation, evaluation.split_seed, 2, fold, seed, *again)
+        if all(subset.target.nunique() == rows.target.nunique() for subset in subsets):
             break
-    return parts
+    return subsets
 
 
 def _check_counts(rows: pd.DataFrame, classes: Classes, needed: int) -> None:
@@ -139,7 +147,7 @@ def _check_counts(rows: pd.DataFrame, classes: Classes, needed: int) -> None:
     faults.raise_if_any()
 
 
-def _check_roles(roles: dict[str, pd.DataFrame], classes: Classes, fold: str) -> None:
+def _check_every_class(roles: dict[str, pd.DataFrame], classes: Classes, fold: str) -> None:
     faults = Faults()
     for role, rows in roles.items():
         for name, count in zip(classes.names, classes.count(rows.target.to_numpy()), strict=True):
@@ -147,28 +155,28 @@ def _check_roles(roles: dict[str, pd.DataFrame], classes: Classes, fold: str) ->
                 faults.add(
                     "Classes too small for this split. Use fewer folds, merge them with data.map, "
                     "or drop them with data.ignore",
-                    f"class {name}: none in the {role} rows of fold {fold}",
+                    f"class {name}: none in the {role} images of fold {fold}",
                 )
     faults.raise_if_any()
 
 
-def _check_parts(rows: pd.DataFrame, column: str | None) -> None:
-    names = set(rows.part)
+def _check_subsets(rows: pd.DataFrame, column: str | None) -> None:
+    names = set(rows.subset)
     roles = names & {"train", "val", "test"}
     if not 2 <= len(names) <= MAX_FOLDS or "" in names or (roles and (roles != names or "train" not in roles)):
         source = f"The column '{column}'" if column else "The official split"
         raise DrLabError(
-            f"{source} has the parts: {', '.join(sorted(names)[:10]) or 'none'}. It needs train with val or test, "
+            f"{source} has the subsets: {', '.join(sorted(names)[:10]) or 'none'}. It needs train with val or test, "
             f"or else 2 to {MAX_FOLDS} folds or sites. Correct it, or use evaluation.split=kfold with no data.split."
         )
     faults = Faults()
-    for _, members in rows[rows.groupby("group").part.transform("nunique") > 1].groupby("group"):
-        is_augmented = "is_transformed" in members and (members.is_transformed | members.is_named_copy).any()
-        if is_augmented and (members.groupby("patient").part.nunique() == 1).all():
+    for _, members in rows[rows.groupby("group").subset.transform("nunique") > 1].groupby("group"):
+        is_augmented = "is_transformed" in members and (members.is_transformed | members.is_named_duplicate).any()
+        if is_augmented and (members.groupby("patient").subset.nunique() == 1).all():
             continue
         faults.add(
-            "Patients or duplicate images that lie in two parts. Move each into one part, "
+            "Patients or duplicate images that lie in two subsets. Move each into one subset, "
             "or list the images to drop in data.exclude. If the patients were misread, set data.group",
-            ", ".join(members.image + " (" + members.part + ")"),
+            ", ".join(members.image + " (" + members.subset + ")"),
         )
     faults.raise_if_any()

@@ -1,5 +1,6 @@
 """Preprocessing steps. Each takes and gives an 8-bit RGB image."""
 
+from abc import abstractmethod
 from typing import Literal
 
 import cv2
@@ -12,8 +13,8 @@ Size = tuple[int, int]
 
 
 class Step(Section):
-    def __call__(self, image: np.ndarray, size: Size) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def __call__(self, image: np.ndarray, size: Size) -> np.ndarray: ...
 
 
 def _crop_to(image: np.ndarray, keep: np.ndarray) -> np.ndarray:
@@ -112,7 +113,7 @@ class Grey(Step):
         return cv2.transform(image, np.full((3, 3), 1 / 3))
 
 
-class Threshold(Step):
+class AdaptiveThreshold(Step):
     """White where a pixel is above the mean of its window less `offset`."""
 
     window: int = Field(25, ge=3)
@@ -149,7 +150,7 @@ STEPS: dict[str, type[Step]] = {
     "graham": Graham,
     "mask": Mask,
     "grey": Grey,
-    "threshold": Threshold,
+    "threshold": AdaptiveThreshold,
     "equalize": Equalize,
     "clahe": Clahe,
 }

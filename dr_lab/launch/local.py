@@ -1,26 +1,26 @@
 """Workers on this machine: the ranks of one cell, or several cells at once."""
 
 import os
-import socket
+import re
 import subprocess
 import sys
 import time
 
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.console import progress
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.machine import usable_cores
 from dr_lab.config.training import Training
-from dr_lab.launch.ticket import Ticket
+from dr_lab.launch.worker_args import WorkerArgs
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.strategies import PARTS
 
-HEADS_WORTH_A_PROCESS = 40  # which takes as long to start as fifteen do to train
+HEADS_PER_PROCESS = 40  # which takes as long to start as fifteen do to train
 MOST_HEAD_WORKERS = 8
 
 
 def check_world(training: Training) -> None:
-    launched, wanted = team.launched_size(), training.devices * training.nodes
+    launched, wanted = distributed.launched_world_size(), training.devices * training.nodes
     if launched != wanted and (launched > 1 or training.nodes > 1):
         raise DrLabError(
             f"training.devices × training.nodes is {wanted}, but {launched} process(es) were started. Start one for "
@@ -35,27 +35,27 @@ def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None
 
     training = plan.experiment.training
     on_gpu = Hardware.for_training(training).on_gpu
-    if team.launched_size() > 1:
-        team.join(on_gpu)
+    if distributed.launched_world_size() > 1:
+        distributed.init_process_group(on_gpu)
         # Another launch may have finished a cell between two ranks' looks at the folder.
-        work(plan, [plan.by_key[key] for key in team.agree([cell.key for cell in cells])])
+        work(plan, [plan.by_key[key] for key in distributed.broadcast([cell.key for cell in cells])])
         return
     if training.devices > 1:
-        _spawn(plan, cells, _ranks(training.devices), in_step=True)
+        _spawn(plan, cells, [{}], training.devices)
         return
-    places: list[dict[str, str]] = []
-    if not jobs and not any(cell.setting.finetunes for cell in cells):
+    environments: list[dict[str, str]] = []
+    if not jobs and not any(cell.setup.finetunes for cell in cells):
         # A head keeps one core busy, and no GPU.
-        places = [{}] * min(usable_cores(), len(cells) // HEADS_WORTH_A_PROCESS, MOST_HEAD_WORKERS)
+        environments = [{}] * min(usable_cores(), len(cells) // HEADS_PER_PROCESS, MOST_HEAD_WORKERS)
     elif side_by_side and on_gpu:
-        places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in _visible_gpus()] * (jobs or 2)
+        environments = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in _visible_gpus()] * (jobs or 2)
     elif side_by_side:
-        places = [{}] * (jobs or usable_cores() // 4)
-    if min(len(places), len(cells)) < 2 or not _workers_know_the_parts(plan):
+        environments = [{}] * (jobs or usable_cores() // 4)
+    if min(len(environments), len(cells)) < 2 or not _workers_know_the_parts(plan):
         work(plan, cells)
         return
     work(plan, cells, shared_only=True)
-    _spawn(plan, cells, places[: len(cells)], in_step=False)
+    _spawn(plan, cells, environments[: len(cells)])
 
 
 def _workers_know_the_parts(plan: Plan) -> bool:
@@ -70,24 +70,21 @@ def _visible_gpus() -> list[str]:
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
 
 
-def _ranks(count: int) -> list[dict[str, str]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(count)}
-    return [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank), "GROUP_RANK": "0"} for rank in range(count)]
-
-
-def _spawn(plan: Plan, cells: list[Cell], environments: list[dict[str, str]], in_step: bool) -> None:
-    command = Ticket(experiment=plan.experiment, keys=[cell.key for cell in cells]).command()
+def _spawn(plan: Plan, cells: list[Cell], environments: list[dict[str, str]], ranks: int = 1) -> None:
+    """A worker for each environment. With several `ranks`, torchrun starts them, and ends all if one fails."""
+    arguments = WorkerArgs(experiment=plan.experiment, keys=[cell.key for cell in cells]).save()
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *(torchrun if ranks > 1 else ()), "-m", "dr_lab", "work", str(arguments)]
     # A worker finds the user's plugins where this process does.
-    shared = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    shared["OMP_NUM_THREADS"] = str(max(usable_cores() // len(environments), 1))
+    shared = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    shared["OMP_NUM_THREADS"] = str(max(usable_cores() // (len(environments) * ranks), 1))
     log_path = plan.folder.work("logs", f"workers-{os.getpid()}.log")
     with log_path.open("w") as log, progress("Cells", len(cells)) as advance:
         streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
-        workers = [subprocess.Popen(command, env=os.environ | shared | own, **streams) for own in environments]  # type: ignore[call-overload]
+        workers = [subprocess.Popen(command, env=shared | added, **streams) for added in environments]  # type: ignore[call-overload]
         try:
             waiting = {cell.key for cell in cells}
-            while None in (codes := [worker.poll() for worker in workers]) and not (in_step and any(codes)):
+            while None in (codes := [worker.poll() for worker in workers]):
                 time.sleep(0.25)
                 done = set(filter(plan.folder.is_done, waiting))
                 waiting -= done
@@ -95,8 +92,9 @@ def _spawn(plan: Plan, cells: list[Cell], environments: list[dict[str, str]], in
         finally:
             for worker in workers:
                 worker.kill()
-                worker.communicate()
+                worker.communicate()  # which closes the pipe that keeps torchrun's ranks alive
+    errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*Error: .+)", log_path.read_text(errors="replace"), re.MULTILINE)
+    cause = " ".join([f"Its worker ended early, with status {codes}.", *errors[-1:]])
     for cell in cells:
         if not plan.folder.is_done(cell.key) and not plan.folder.failure(cell.key):
-            last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-            plan.folder.fail(cell.key, f"Its worker ended early, with status {codes}. {last_line}", log_path)
+            plan.folder.fail(cell.key, cause, log_path)

@@ -23,7 +23,7 @@ from dr_lab.base.versions import versions_of
 from dr_lab.config.experiment import BASELINE, Experiment
 from dr_lab.config.section import Many, Section, Text, validated
 from dr_lab.config.yaml_files import read_yaml
-from dr_lab.launch.ticket import Ticket
+from dr_lab.launch.worker_args import WorkerArgs
 from dr_lab.planning.plan import Cell, Plan, make_plan
 from dr_lab.run_folder.folder import RunFolder
 
@@ -51,7 +51,7 @@ class Cluster(Section):
 
 
 @dataclass(frozen=True)
-class Task:
+class RequeuedCall:
     """What a job calls. submitit alone requeues it, at the time limit or on preemption."""
 
     action: Callable[[], object]
@@ -119,18 +119,16 @@ class Slurm:
             return
         rows: list[tuple[object, ...]] = []
         after = alive
-        for name, tickets in stages.items():
+        for name, workers in stages.items():
             ids = (
-                ["(dry run)"]
-                if dry_run
-                else self._submit(name, [ticket.redeem for ticket in tickets], after, trains=True)
+                ["(dry run)"] if dry_run else self._submit(name, [worker.run for worker in workers], after, trains=True)
             )
-            rows.append((name, len(tickets), sum(len(t.keys) for t in tickets), ids[0].partition("_")[0]))
+            rows.append((name, len(workers), sum(len(t.keys) for t in workers), ids[0].partition("_")[0]))
             if not dry_run:
                 after = [*after, *ids]
-                for ticket, job in zip(tickets, ids, strict=True):
-                    jobs |= {} if ticket.shared_only else dict.fromkeys(ticket.keys, job)
-                    self.folder.forget_failures(ticket.keys)
+                for worker, job in zip(workers, ids, strict=True):
+                    jobs |= {} if worker.shared_only else dict.fromkeys(worker.keys, job)
+                    self.folder.forget_failures(worker.keys)
                 write_record(self.folder.work("slurm", "jobs.json"), jobs)
         if not dry_run:
             # An earlier launch's report must not come last and overwrite this one's.
@@ -141,27 +139,29 @@ class Slurm:
         show_table("Each step waits for those above it", ("step", "jobs", "cells", "Slurm id"), rows)
         say("Each training job asks for: " + ", ".join(f"{k}={v}" for k, v in self._parameters(True).items() if v))
 
-    def _stages(self, cells: list[Cell]) -> dict[str, list[Ticket]]:
-        def tickets(own: list[Cell]) -> list[Ticket]:
+    def _stages(self, cells: list[Cell]) -> dict[str, list[WorkerArgs]]:
+        def workers(group: list[Cell]) -> list[WorkerArgs]:
             made = []
             # A frozen cell takes a second, and a job takes longer than that to start.
             for finetunes, usual in ((True, 1), (False, 100)):
-                keys = [cell.key for cell in own if cell.setting.finetunes == finetunes]
-                room = self.cluster.max_array // max(len({cell.setting.finetunes for cell in own}), 1)
+                keys = [cell.key for cell in group if cell.setup.finetunes == finetunes]
+                room = self.cluster.max_array // max(len({cell.setup.finetunes for cell in group}), 1)
                 size = max(self.cluster.cells_per_job or usual, math.ceil(len(keys) / max(room, 1)))
-                made += [Ticket(experiment=self.experiment, keys=keys[i : i + size]) for i in range(0, len(keys), size)]
+                made += [
+                    WorkerArgs(experiment=self.experiment, keys=keys[i : i + size]) for i in range(0, len(keys), size)
+                ]
             return made
 
         shared: dict[str, list[str]] = {}
         for cell in cells:
-            if cell.setting.pretraining or not cell.setting.finetunes:
-                shared.setdefault(cell.setting.start_key, []).append(cell.key)
+            if cell.setup.pretraining or not cell.setup.finetunes:
+                shared.setdefault(cell.setup.start_key, []).append(cell.key)
         stages = {
-            "shared": [Ticket(experiment=self.experiment, keys=keys, shared_only=True) for keys in shared.values()],
-            "baselines": tickets([cell for cell in cells if cell.place.strategy == BASELINE]),
-            "strategies": tickets([cell for cell in cells if cell.place.strategy != BASELINE]),
+            "shared": [WorkerArgs(experiment=self.experiment, keys=keys, shared_only=True) for keys in shared.values()],
+            "baselines": workers([cell for cell in cells if cell.id.strategy == BASELINE]),
+            "strategies": workers([cell for cell in cells if cell.id.strategy != BASELINE]),
         }
-        return {name: own for name, own in stages.items() if own}
+        return {name: group for name, group in stages.items() if group}
 
     def _parameters(self, trains: bool) -> dict[str, Any]:
         cluster, training = self.cluster, self.experiment.training
@@ -198,7 +198,7 @@ class Slurm:
             | ({"dependency": "afterany:" + ":".join(arrays)} if arrays else {}),
         )
         try:
-            return [job.job_id for job in executor.submit_array([Task(action) for action in actions])]
+            return [job.job_id for job in executor.submit_array([RequeuedCall(action) for action in actions])]
         except submitit.core.utils.FailedJobError as error:
             raise DrLabError(f"Slurm refused the job: {str(error).strip()}\nCheck the cluster file.") from None
 

@@ -10,36 +10,14 @@ from torch import Tensor, nn
 
 from dr_lab.base.errors import DrLabError, suggestion
 from dr_lab.base.files import write_bytes
-from dr_lab.models.spec import NAMED_BACKBONES, SMALL_CNN, BackboneSpec
+from dr_lab.models import small_cnn  # noqa: F401 (it registers itself with timm)
+from dr_lab.models.spec import NAMED_BACKBONES, BackboneSpec
 
 STAGES = 4
 
 
-class SmallCnn(nn.Sequential):
-    """Three convolutions and a dense layer. The head is the second dense layer."""
-
-    pretrained_cfg = {"input_size": (3, 128, 128), "mean": (0.0,) * 3, "std": (1.0,) * 3}
-
-    def __init__(self) -> None:
-        layers: list[nn.Module] = []
-        for before, after in ((3, 16), (16, 32), (32, 64)):
-            layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-        # Pooling to a fixed grid keeps the dense layer small at 1000 px.
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(64 * 16, 128), nn.ReLU())
-        for weight in (parameter for parameter in self.parameters() if parameter.ndim > 1):
-            nn.init.kaiming_normal_(weight)
-
-    def group_matcher(self) -> dict[str, str]:
-        return {"blocks": r"^(\d+)"}
-
-    def forward_features(self, images: Tensor) -> Tensor:
-        for layer in list(self)[:-4]:
-            images = layer(images)
-        return images
-
-
 def save_weights(network: nn.Module, path: Path) -> None:
-    # safetensors' own writer makes a file that only its owner can read, and colleagues share caches and runs.
+    # safetensors' writer makes a file that only its owner can read, and colleagues share caches and runs.
     write_bytes(path, save({name: value.cpu().contiguous() for name, value in network.state_dict().items()}))
 
 
@@ -58,11 +36,8 @@ def features_of(network: Any, images: Tensor, kind: str) -> Tensor:
 
 
 def create_network(model: str, size: tuple[int, int], features: str, **loading: Any) -> Any:
-    if model == SMALL_CNN:
-        network: Any = SmallCnn()
-    else:
-        fixed_size = timm.models.get_pretrained_cfg(model).fixed_input_size  # type: ignore[union-attr]
-        network = timm.create_model(model, num_classes=0, **loading | ({"img_size": size} if fixed_size else {}))  # type: ignore[arg-type]
+    fixed_size = timm.models.get_pretrained_cfg(model).fixed_input_size  # type: ignore[union-attr]
+    network = timm.create_model(model, num_classes=0, **loading | ({"img_size": size} if fixed_size else {}))  # type: ignore[arg-type]
     if features == "map":  # drop the dense layers, which are most of VGG
         for name in ("pre_logits", "head"):
             if hasattr(network, name):
@@ -71,12 +46,7 @@ def create_network(model: str, size: tuple[int, int], features: str, **loading: 
 
 
 def measure(model: str, weights: str, size: tuple[int, int] | None, features: Any) -> BackboneSpec:
-    if model == SMALL_CNN:
-        if weights != "random":
-            raise DrLabError("backbones: small_cnn has no pretrained weights. Write `small_cnn: {weights: random}`.")
-        settings: Any = SmallCnn.pretrained_cfg
-    else:
-        model, settings = _resolve(model, weights)
+    model, settings = _resolve(model, weights)
     size = size or settings["input_size"][1:]
     network = create_network(model, size, features).eval()
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
@@ -136,7 +106,7 @@ def fetch_weights(spec: BackboneSpec, source: str, path: Path) -> None:
         overlay = {} if source == "pretrained" else {"file": source}
         try:
             network = create(pretrained=True, pretrained_cfg_overlay=overlay)
-        except Exception as error:  # the hub, the network and each file format have errors of their own
+        except Exception as error:  # the hub, the network and each file format raise different errors
             reason = str(error).strip().partition("\n")[0]
             raise DrLabError(
                 f"backbones: the weights of {spec.model} could not be loaded from {overlay.get('file', 'the hub')} "

@@ -32,7 +32,7 @@ class ChannelsLastSqueezeExcite(SqueezeExcite):
 
 
 class Encoder(nn.Module):
-    def __init__(self, spec: BackboneSpec, weights: Path | None) -> None:
+    def __init__(self, spec: BackboneSpec, weights: Path | None = None) -> None:
         super().__init__()
         self.spec = spec
         self.network = create_network(spec.model, spec.size, spec.features)
@@ -40,11 +40,14 @@ class Encoder(nn.Module):
             if type(module) is SqueezeExcite:
                 module.__class__ = ChannelsLastSqueezeExcite
         if weights:
-            self.network.load_state_dict(load_file(weights))
+            self.load_weights(weights)
         self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("scale", 1 / (255 * torch.tensor(spec.std).view(3, 1, 1)), persistent=False)
         self.to(memory_format=torch.channels_last)
         self._attentions: list[Any] = [x for x in self.network.modules() if getattr(x, "fused_attn", False)]
+
+    def load_weights(self, path: Path) -> None:
+        self.network.load_state_dict(load_file(path))
 
     def forward(self, images: Tensor) -> Tensor:
         """Takes batch × height × width × RGB on the scale of 0 to 255, which is channels-last as it stands."""
@@ -100,7 +103,7 @@ class Encoder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self.modules():  # else a frozen BatchNorm's statistics would still move
-            own = list(module.parameters())
-            if own and not any(parameter.requires_grad for parameter in own):
+            parameters = list(module.parameters())
+            if parameters and not any(parameter.requires_grad for parameter in parameters):
                 module.eval()
         return self

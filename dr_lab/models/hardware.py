@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.machine import keep_freed_memory, usable_cores
 from dr_lab.config.training import Training
@@ -40,7 +40,7 @@ class Hardware:
                 "Check PyTorch's build and the driver, lower it, or set training.accelerator=cpu."
             )
         local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
-        device = torch.device("cuda", local_rank if team.launched_size() > 1 else 0)
+        device = torch.device("cuda", local_rank if distributed.launched_world_size() > 1 else 0)
         _check_usable(device)
 
         workers = min(max(usable_cores() // training.devices - 1, 1), 12)

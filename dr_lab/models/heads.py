@@ -10,15 +10,12 @@ from safetensors.numpy import save
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import write_bytes
 from dr_lab.strategies.losses import COSINE_SCALE
 from dr_lab.strategies.parts import Output, Weights
 
-ROWS_AT_ONCE = 4096
 
-
-class Linear(nn.Linear):
+class ZeroLinear(nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)  # so that the first steps send no noise into a pretrained backbone
         nn.init.zeros_(self.bias)
@@ -38,7 +35,7 @@ class Cumulative(nn.Module):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.score = Linear(width, 1)
+        self.score = ZeroLinear(width, 1)
         self.log_gaps = nn.Parameter(torch.zeros(classes - 2))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -57,7 +54,7 @@ class Gaussian(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.classes = classes
-        self.score = Linear(width, 1)
+        self.score = ZeroLinear(width, 1)
         self.log_spread = nn.Parameter(torch.zeros(1))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -77,10 +74,10 @@ class Kernel(nn.Linear):
         return super().forward((-self.gamma * torch.cdist(features, self.support) ** 2).exp())
 
 
-OUTPUTS = {"linear": Linear, "cosine": Cosine, "cumulative": Cumulative, "gaussian": Gaussian}
+OUTPUTS = {"linear": ZeroLinear, "cosine": Cosine, "cumulative": Cumulative, "gaussian": Gaussian}
 
 
-class Head(nn.Module):
+class ClassificationHead(nn.Module):
     def __init__(
         self, width: int, classes: int, hidden: list[int], dropout: float = 0, kind: Output = "linear", vectors: int = 0
     ) -> None:
@@ -101,17 +98,6 @@ class Head(nn.Module):
         for layer in self.hidden:
             features = layer(self.dropout(features)).relu()
         return self.output(self.dropout(features)) + self.offset
-
-    @torch.no_grad()
-    def probabilities(self, features: np.ndarray) -> np.ndarray:
-        """In double precision, where a sure answer does not round to exactly 1."""
-        logits = torch.cat([self(rows) for rows in torch.from_numpy(features).split(ROWS_AT_ONCE)])
-        if not logits.isfinite().all():
-            raise DrLabError(
-                "The model's outputs are not finite numbers, so nothing can be decided from them. "
-                "If the strategy is your own, check what it returns."
-            )
-        return logits.double().softmax(1).numpy()
 
     def weights(self) -> Weights:
         return {name: value.cpu().numpy() for name, value in self.state_dict().items()}

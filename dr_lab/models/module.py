@@ -1,54 +1,105 @@
 """The one LightningModule: a head, with or without a backbone, trained by any strategy."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from pytorch_lightning import LightningModule
 from torch import Tensor
 from torch.nn import Parameter
 
 from dr_lab.analysis.metrics import Metrics
-from dr_lab.base import team
+from dr_lab.base.classes import Classes
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.keys import seed_of
-from dr_lab.data.datamodule import Batch
+from dr_lab.config.evaluation import Evaluation
+from dr_lab.config.section import Named
+from dr_lab.data.datamodule import DataModule
+from dr_lab.data.sampler import Batch
 from dr_lab.models.encoder import Encoder
-from dr_lab.models.heads import Head
+from dr_lab.models.epoch_metrics import EpochMetrics
+from dr_lab.models.heads import ClassificationHead
 from dr_lab.models.schedule import Schedule
-from dr_lab.strategies import Context, Strategy
+from dr_lab.models.spec import BackboneSpec
+from dr_lab.strategies import Context, ImbalanceStrategy
+from dr_lab.strategies.parts import Output
+from dr_lab.strategies.strategy import parts_of
 
-MONITOR_METRIC = "monitor_positive"
-LOGGED = ("kappa", "auc", "sensitivity", "specificity", "ppv", "accuracy", "log_loss", MONITOR_METRIC)
+LOGGED = ("kappa", "auc", "sensitivity", "specificity", "ppv", "accuracy", "log_loss")
+_CLASSES = TypeAdapter(Classes)
 # On centred features, only the biases can learn the prior, and at the weights' rate they would not get
 # there: plain training would pass for a balanced one. A backbone that trains can shift its features instead.
-BIAS_RATE = 0.05
+BIAS_LR = 0.05
 
 
 class Classifier(LightningModule):
-    """Logs `val/kappa`, `val/auc`, `val/sensitivity`, `val/ppv` and more after each validation."""
+    """A head, with a backbone if that is fine-tuned. `dr_lab.lightning` makes one, and its docstring has an example.
+
+    It logs `val/kappa`, `val/auc`, `val/sensitivity`, `val/ppv` and more, under argmax, and the same under `test/`.
+    Each argument may be given as plain data, which is how `load_from_checkpoint` gives it.
+
+    Args:
+        backbone: The description of the backbone.
+        schedule: The optimiser, the learning rates and the head's layers.
+        strategy: The imbalance strategy, or its parts as an experiment file names them.
+        output: The kind of the head's last layer.
+        classes: The classes' names and order.
+        counts: The number of images of each class in one pass of the strategy's draw, of shape (classes,).
+        evaluation: The settings that define the metrics.
+        seed: The seed of the dropout.
+    """
 
     def __init__(
         self,
-        encoder: Encoder | None,
-        head: Head,
-        strategy: Strategy,
-        context: Context,
+        backbone: BackboneSpec,
         schedule: Schedule,
-        metrics: Metrics,
+        strategy: ImbalanceStrategy | list[Named],
+        output: Output,
+        classes: Classes,
+        counts: list[int],
+        evaluation: Evaluation,
         seed: int,
     ) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, head
-        self.imbalance_strategy, self.context, self.schedule = strategy, context, schedule
-        self.metrics, self.seed = metrics, seed
-        self.latest: dict[str, float] = {}
+        backbone, schedule = BackboneSpec.model_validate(backbone), Schedule.model_validate(schedule)
+        classes, evaluation = _CLASSES.validate_python(classes), Evaluation.model_validate(evaluation)
+        self._strategy, self.schedule, self.seed = strategy, schedule, seed
+        self.context = Context(np.array(counts), classes)
+        # Plain data alone, so that a checkpoint loads with weights_only=True.
+        settings = {"backbone": backbone, "schedule": schedule, "evaluation": evaluation}
+        plain: dict[str, Any] = {name: value.model_dump(mode="json") for name, value in settings.items()}
+        plain |= {"strategy": strategy if isinstance(strategy, list) else strategy.entries, "classes": asdict(classes)}
+        self.save_hyperparameters(plain | {"output": output, "counts": counts, "seed": seed}, logger=False)
+
+        self.encoder = Encoder(backbone) if schedule.trains_backbone else None
+        if self.encoder and schedule.blocks:
+            self.encoder.train_only_last(schedule.blocks)
+        self.head = ClassificationHead(backbone.width, len(classes), schedule.hidden, schedule.dropout, output)
+
+        metrics = Metrics(classes, evaluation)
+        self.epoch_metrics = EpochMetrics(
+            metrics, (*map(metrics.rate, LOGGED), schedule.stop_metric, *schedule.keep_if)
+        )
+        self.latest: dict[str, float] = {}  # of the last validation
         self._losses: list[Tensor] = []
-        self._seen: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    @cached_property
+    def imbalance_strategy(self) -> ImbalanceStrategy:
+        """Looked up when training first needs it, so that a checkpoint predicts without the strategy's plugin."""
+        return ImbalanceStrategy(parts_of(self._strategy)) if isinstance(self._strategy, list) else self._strategy
+
+    def setup(self, stage: str) -> None:
+        # A sampler of the user's may have another number of steps, and the learning rate follows the epochs.
+        if stage == "fit" and isinstance(data := self.trainer.datamodule, DataModule):  # type: ignore[attr-defined]
+            self.schedule = self.schedule.model_copy(update={"steps": data.training_sampler().steps})
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Logits of shape (batch, classes). `inputs` are RGB images of shape (batch, height, width, 3) on the scale
+        of 0 to 255, or if the backbone is frozen, its features of shape (batch, width)."""
         features = self.encoder(inputs) if self.encoder else inputs
         with torch.autocast(self.device.type, enabled=False):
             return self.head(features.float())
@@ -62,7 +113,7 @@ class Classifier(LightningModule):
         )
         self._losses = []
 
-    def training_step(self, batch: Batch, index: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, shares = batch["inputs"], batch.get("partner_shares")
         if shares is not None:
             inputs = inputs.float().lerp(batch["partner_inputs"].float(), shares.view(-1, *[1] * (inputs.ndim - 1)))
@@ -74,32 +125,34 @@ class Classifier(LightningModule):
         self._losses.append(loss.detach())  # read once an epoch, so a GPU is never made to wait
         return loss
 
-    def validation_step(self, batch: Batch, index: int) -> None:
-        self._seen.append((batch["rows"], batch["labels"], self(batch["inputs"])))
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.epoch_metrics.update(batch["indices"], batch["labels"], self(batch["inputs"]))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Probabilities of shape (batch, classes)."""
+        return self(batch["inputs"]).double().softmax(1)
 
     def on_validation_epoch_end(self) -> None:
-        own = [torch.cat(column).cpu() for column in zip(*self._seen, strict=True)]
-        own.append(torch.stack(self._losses).mean(0, keepdim=True).cpu() if self._losses else torch.zeros(1))
-        self._seen = []
-        rows, labels, logits, losses = (torch.cat(column) for column in zip(*team.gather(own), strict=True))
-        if not (logits.isfinite().all() and losses.isfinite().all()):
+        loss = torch.stack(self._losses).mean() if self._losses else torch.zeros((), device=self.device)
+        loss = self.trainer.strategy.reduce(loss, reduce_op="mean")
+        self.latest = {"train_loss": float(loss)} | self._log_metrics("val", bool(loss.isfinite()))
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test")
+
+    def _log_metrics(self, prefix: str, has_finite_loss: bool = True) -> dict[str, float]:
+        values = self.epoch_metrics.compute()
+        self.epoch_metrics.reset()
+        if not (values and has_finite_loss):
             raise DrLabError(
                 f"The loss became NaN in epoch {self.current_epoch + 1}. "
                 "Lower training.lr, or set training.precision=full."
             )
-        order = rows.argsort()
-        self.latest = {"train_loss": float(losses.mean())} | self._measure(
-            labels[order].numpy(), logits[order].double().softmax(1).numpy()
-        )
-        if self.trainer.loggers or self.trainer.checkpoint_callbacks or self.trainer.early_stopping_callbacks:
-            self.log_dict({f"val/{name}": value for name, value in self.latest.items() if name != "train_loss"})
-
-    def _measure(self, labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-        labelled, decisions = labels >= 0, probabilities.argmax(1)
-        wanted = (*map(self.metrics.rate, LOGGED), self.schedule.stop_metric, *self.schedule.keep_if)
-        values = self.metrics.of(labels[labelled], probabilities[labelled], decisions[labelled], wanted)
-        if not labelled.all():
-            values[MONITOR_METRIC] = float(self.metrics.classes.is_positive[decisions[~labelled]].mean())
+        if not self.trainer.barebones:  # every rank has the same values
+            self.log_dict({f"{prefix}/{name}": value for name, value in values.items()}, sync_dist=True)
         return values
 
     def configure_optimizers(self) -> Any:
@@ -107,22 +160,22 @@ class Classifier(LightningModule):
         biases = [p for p in self.head.output.parameters() if p.ndim == 1]
         head = [p for p in self.head.parameters() if not any(p is bias for bias in biases)]
         groups = _by_decay(head, schedule.lr, schedule.head_weight_decay)
-        groups.append({"params": biases, "lr": schedule.lr if self.encoder else max(schedule.lr, BIAS_RATE)})
-        by_rate: dict[float, list[Parameter]] = defaultdict(list)
+        groups.append({"params": biases, "lr": schedule.lr if self.encoder else max(schedule.lr, BIAS_LR)})
+        by_lr: dict[float, list[Parameter]] = defaultdict(list)
         for depth, block in enumerate(self.encoder.blocks() if self.encoder else []):
-            by_rate[schedule.lr * schedule.layer_decay**depth] += [p for p in block if p.requires_grad]
-        for rate, parameters in by_rate.items():
-            groups += _by_decay(parameters, rate, schedule.weight_decay)
+            by_lr[schedule.lr * schedule.layer_decay**depth] += [p for p in block if p.requires_grad]
+        for lr, parameters in by_lr.items():
+            groups += _by_decay(parameters, lr, schedule.weight_decay)
         kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[schedule.optimizer]
         options = {"momentum": schedule.momentum} if schedule.optimizer == "sgd" else {"fused": True}
         optimizer = kind([group for group in groups if group["params"]], lr=schedule.lr, weight_decay=0, **options)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.rate_factor(step))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.lr_factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def _by_decay(parameters: list[Parameter], rate: float, decay: float) -> list[dict[str, Any]]:
+def _by_decay(parameters: list[Parameter], lr: float, decay: float) -> list[dict[str, Any]]:
     """Only weight matrices decay."""
     return [
-        {"params": [p for p in parameters if p.ndim > 1], "lr": rate, "weight_decay": decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "lr": rate},
+        {"params": [p for p in parameters if p.ndim > 1], "lr": lr, "weight_decay": decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "lr": lr},
     ]

@@ -3,18 +3,20 @@
 import math
 from typing import Literal
 
+from pydantic import BaseModel, ConfigDict, Field
+
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.section import Named
 from dr_lab.config.training import Head, Training
-from dr_lab.models.spec import BackboneSpec, Spec
+from dr_lab.models.spec import BackboneSpec
 
 WARM_UP = 0.1
 # With one rate for all its blocks, DINOv2 collapses to little better than chance.
 LAYER_DECAY = 0.75
-HEAD_STEPS_AN_EPOCH = 10
+HEAD_STEPS_PER_EPOCH = 10
 # A head ranks well long before its probabilities mean anything, so AUC alone could keep a raw one.
-HEAD_SETTLING = 0.3
-# The head's L2 penalty is this over the number of training rows, as in logistic regression with C = 0.005.
+HEAD_BURN_IN = 0.3
+# The head's L2 penalty is this over the number of training images, as in logistic regression with C = 0.005.
 HEAD_PENALTY = 200
 
 
@@ -22,7 +24,9 @@ HEAD_PENALTY = 200
 Stage = Literal["pretraining", "finetuning", "frozen", "retraining"]
 
 
-class Schedule(Spec):
+class Schedule(BaseModel):
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
+
     stage: Stage
     epochs: int  # of one round
     rounds: int
@@ -40,7 +44,8 @@ class Schedule(Spec):
     step_every: int
     step_factor: float
     patience: int
-    settling: float  # the share of the epochs from which no checkpoint is kept
+    # The first fraction of the epochs, from which no checkpoint is kept. The alias is its name in saved runs.
+    burn_in: float = Field(alias="settling")
     stop_metric: str
     keep_if: dict[str, float]
     blocks: int | None
@@ -53,7 +58,7 @@ class Schedule(Spec):
     def trains_backbone(self) -> bool:
         return self.stage in ("pretraining", "finetuning")
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         length = self.epochs * self.steps
         step %= length
         if self.shape == "step":
@@ -71,7 +76,7 @@ def _blocks_for(stage: Stage, experiment: Experiment) -> tuple[Training, Head]:
         kept = training.model_dump(exclude={"epochs", "lr", "blocks", "rounds", "keep_if"})
         if training.mode == "frozen":  # these mean nothing to a head, so they were meant for the network
             kept, head = training.model_dump(include={"weight_decay", "layer_decay", "accumulate"}), Head()
-        elif "[" in training.stop_metric:  # the other set has classes of its own
+        elif "[" in training.stop_metric:  # the other set has other classes
             del kept["stop_metric"]
         return Training(**kept | experiment.pretrain.model_dump(exclude={"data"}, exclude_none=True)), head
     if stage != "finetuning" and training.mode == "finetune":
@@ -80,8 +85,8 @@ def _blocks_for(stage: Stage, experiment: Experiment) -> tuple[Training, Head]:
     return training, head
 
 
-def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, rows: int) -> Schedule:
-    """`rows` counts the cell's training rows, so that every strategy gets the same answer."""
+def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, images: int) -> Schedule:
+    """`images` counts the cell's training images, so that every strategy gets the same answer."""
     training, head = _blocks_for(stage, experiment)
     if whole_network := stage in ("pretraining", "finetuning"):
         # Without BatchNorm, a pretrained network is wrecked by the rate that suits the others.
@@ -91,15 +96,15 @@ def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, rows:
         layer_decay = training.layer_decay or (LAYER_DECAY if spec.is_pretrained_transformer else 1)
     else:
         epochs, optimizer, adam_rate = 30, training.optimizer or "adam", 2e-3
-        batch_size = min(max(math.ceil(rows / HEAD_STEPS_AN_EPOCH), 16), 1024)
-        head_decay = 1e-3 if head.hidden else HEAD_PENALTY / rows
+        batch_size = min(max(math.ceil(images / HEAD_STEPS_PER_EPOCH), 16), 1024)
+        head_decay = 1e-3 if head.hidden else HEAD_PENALTY / images
         layer_decay = 1
     batch_size = training.batch_size or batch_size
     return Schedule(
         stage=stage,
         epochs=training.epochs or epochs,
         rounds=training.rounds,
-        steps=math.ceil(rows / batch_size),
+        steps=math.ceil(images / batch_size),
         batch_size=batch_size,
         budget=training.budget,
         accumulate=training.accumulate,
@@ -113,7 +118,7 @@ def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, rows:
         step_every=training.step_every,
         step_factor=training.step_factor,
         patience=training.patience,
-        settling=0 if whole_network else HEAD_SETTLING,
+        burn_in=0 if whole_network else HEAD_BURN_IN,
         stop_metric=training.stop_metric,
         keep_if=training.keep_if,
         blocks=training.blocks,

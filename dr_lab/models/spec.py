@@ -1,20 +1,15 @@
 """Describes backbones and finished models without loading them."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
-from dr_lab.base.cache import cached
-from dr_lab.base.errors import DrLabError
-from dr_lab.base.keys import file_digest, key_of
-from dr_lab.base.versions import installed, versions_of
+from dr_lab.base.keys import key_of
 from dr_lab.config.data import Preprocess
-from dr_lab.config.training import Backbone, Inference
+from dr_lab.config.training import Inference
 
-SMALL_CNN = "small_cnn"
-# A timm model at another size than its own. At 518 px, DINOv2 has over five times as many patches.
+# A timm model at another size than its default. At 518 px, DINOv2 has over five times as many patches.
 SHORT_NAMES = {"dinov2_small": ("vit_small_patch14_dinov2", (224, 224))}
 NAMED_BACKBONES = (
     *SHORT_NAMES,
@@ -22,15 +17,11 @@ NAMED_BACKBONES = (
     "resnext50_32x4d",
     "nasnetalarge",
     "vgg16",
-    SMALL_CNN,
+    "small_cnn",
 )
 
 
-class Spec(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class BackboneSpec(Spec):
+class BackboneSpec(BaseModel, frozen=True):
     model: str  # timm's name, with the tag of its weights
     weights: str  # pretrained, random, or a file's digest
     size: tuple[int, int]
@@ -47,7 +38,7 @@ class BackboneSpec(Spec):
         return self.is_transformer and self.weights != "random"
 
 
-class Network(Spec):
+class Network(BaseModel, frozen=True):
     """A backbone and a head. Their weights lie in the run folder under these keys."""
 
     spec: BackboneSpec
@@ -56,17 +47,30 @@ class Network(Spec):
     preprocess: Preprocess
     inference: Inference
 
+    @property
+    def flips(self) -> list[str]:
+        """The views that it averages. The first is the image as it is."""
+        return ["", *self.inference.flips]
 
-class Joined(Spec):
+    @property
+    def input_key(self) -> str:
+        return key_of(self.preprocess, self.spec.size)
+
+    @property
+    def encoder_key(self) -> str:
+        return key_of(self.spec, self.backbone)
+
+
+class Combination(BaseModel, frozen=True):
     """A weighted mean of models, or the product of a cascade's stages."""
 
     how: Literal["mean", "product"]
-    members: list["Network | Joined"]
-    columns: list[list[int]]  # for each member and class, the member's own class, or -1 if it has no say
+    members: list["Network | Combination"]
+    columns: list[list[int]]  # for each member and class, the member's column, or -1 if it has none
     weights: list[float]
 
 
-Model = Network | Joined
+Model = Network | Combination
 
 
 def networks_in(model: Model) -> list[Network]:
@@ -84,32 +88,8 @@ def with_weights(model: Model, renamed: Callable[[str], str]) -> Model:
     return model.model_copy(update={"members": [with_weights(member, renamed) for member in model.members]})
 
 
-def mean_of(members: list[Model], classes: int, weights: list[float] | None = None) -> Joined:
+def mean_of(members: list[Model], classes: int, weights: list[float] | None = None) -> Combination:
     equal = [1 / len(members)] * len(members)
-    return Joined(how="mean", members=members, columns=[list(range(classes))] * len(members), weights=weights or equal)
-
-
-def describe(backbone: Backbone, size: tuple[int, int] | None, stages: bool = False) -> BackboneSpec:
-    """Remembered in the cache, so that planning or rerunning an experiment need not import timm.
-
-    `stages` asks for stage features where the entry names none.
-    """
-    weights = backbone.weights
-    if weights not in ("pretrained", "random"):
-        if not Path(weights).is_file():
-            raise DrLabError(
-                f"backbones: {backbone.name}: {weights} does not exist. Give a file, pretrained or random."
-            )
-        weights = file_digest(Path(weights))
-    features = backbone.features or ("stages" if stages else None)
-    name = backbone.model or backbone.name
-    model, usual_size = SHORT_NAMES.get(name, (name, None))
-    asked = model, weights, backbone.size or size or usual_size, features
-
-    def write(path: Path) -> None:
-        from dr_lab.models.backbones import measure
-
-        path.write_text(measure(*asked).model_dump_json())
-
-    key = key_of(asked, installed("timm"), versions_of("backbones", "features"))
-    return BackboneSpec.model_validate_json(cached("backbones", f"{key}.json", write).read_bytes())
+    return Combination(
+        how="mean", members=members, columns=[list(range(classes))] * len(members), weights=weights or equal
+    )

@@ -1,12 +1,10 @@
 """What a plan has to train, once sharing is counted, and the disk that it takes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
-from dr_lab.data.cache import FACTS
 from dr_lab.data.fingerprints import FINGERPRINT
+from dr_lab.data.image_cache import FACTS
 from dr_lab.planning.plan import Plan
 from dr_lab.strategies import Refit, Retraining
 
@@ -15,47 +13,41 @@ PROBABILITY_BYTES = 22  # once in the cell, and once in a table
 LOG_BYTES = 100_000  # a cell's history, W&B run and share of the report
 
 
-@dataclass(frozen=True)
-class Footprint:
-    by_cell: pd.DataFrame
-    run_bytes: int
-    cache_bytes: int
-
-
-def footprint(plan: Plan) -> Footprint:
+def footprint(plan: Plan) -> tuple[pd.DataFrame, int, int]:
+    """The networks, heads and augmented copies of each cell, and the bytes of the run folder and of the cache."""
     run: dict[object, int] = {}
     cache: dict[object, int] = {}
     rows = []
     for cell in plan.cells:
-        setting, spec, experiment = cell.setting, cell.setting.spec, cell.study.experiment
+        setup, spec, experiment = cell.setup, cell.setup.spec, cell.variant.experiment
         images, classes, feature_bytes = (
-            len(setting.images),
-            len(cell.study.dataset.classes),
+            len(setup.images),
+            len(cell.variant.dataset.classes),
             spec.width * FLOAT_BYTES,
         )
-        cache[setting.images.digest] = images * (3 * int(np.prod(spec.size)) + FACTS.itemsize + FINGERPRINT.itemsize)
+        cache[setup.images.digest] = images * (3 * int(np.prod(spec.size)) + FACTS.itemsize + FINGERPRINT.itemsize)
         cache[spec] = spec.parameters * FLOAT_BYTES
         run[cell.key] = images * classes * PROBABILITY_BYTES + LOG_BYTES
-        if setting.pretraining or not setting.finetunes:
-            run[setting.start_key] = spec.parameters * FLOAT_BYTES
+        if setup.pretraining or not setup.finetunes:
+            run[setup.start_key] = spec.parameters * FLOAT_BYTES
         counts = {"networks": 0, "heads": 0, "copies": 0}
-        for job in cell.leaves:
-            copies = job.copies
+        for task in cell.leaves:
+            copies = task.copies
             counts["copies"] += copies
             views = 1 + len(experiment.inference.flips)
-            backbone = setting.network_key(job) if setting.finetunes else setting.start_key
-            if setting.finetunes:
+            backbone = setup.network_key(task) if setup.finetunes else setup.start_key
+            if setup.finetunes:
                 counts["networks"] += backbone not in run
                 run[backbone] = spec.parameters * FLOAT_BYTES
             else:
                 views += experiment.training.views
-                cache[backbone, str(job.strategy.copy_augmentation)] = (
+                cache[backbone, str(task.strategy.copy_augmentation)] = (
                     round(1.7 * copies) * feature_bytes
                 )  # over all folds
             cache[backbone] = images * views * feature_bytes
-            head = setting.head_key(job)
-            counts["heads"] += head not in run and bool(not setting.finetunes or job.strategy.one(Retraining))
-            outputs = len(job.train) // 2 if job.strategy.one(Refit) else [*experiment.head.hidden, classes][0] + 2
+            head = setup.head_key(task)
+            counts["heads"] += head not in run and bool(not setup.finetunes or task.strategy.one(Retraining))
+            outputs = len(task.train) // 2 if task.strategy.one(Refit) else [*experiment.head.hidden, classes][0] + 2
             run[head] = outputs * feature_bytes
         rows.append(counts)
-    return Footprint(pd.DataFrame(rows), sum(run.values()), sum(cache.values()))
+    return pd.DataFrame(rows), sum(run.values()), sum(cache.values())

@@ -8,10 +8,10 @@ from dr_lab.planning.plan import Cell, Plan
 
 
 def reasons_to_retrain(plan: Plan, pending: list[Cell]) -> list[str]:
-    """One sentence for each reason. A cell is compared with the one that the last launch had in its place."""
+    """One sentence for each reason. A cell is compared with the one that the last launch had under its name."""
     launched = {str(cell): cell.key for cell in plan.folder.launched_cells() or []}
-    places = [(str(cell.place), str(cell.place.model_copy(update={"variant": ""}))) for cell in pending]
-    earlier = [launched.get(place) or launched.get(before_the_sweep) for place, before_the_sweep in places]
+    names = [(str(cell.id), str(cell.id.model_copy(update={"variant": ""}))) for cell in pending]
+    earlier = [launched.get(name) or launched.get(before_the_sweep) for name, before_the_sweep in names]
     reasons = Counter(map(partial(_reason, plan), pending, earlier))
     return [
         f"{counted(count, 'finished cell')} must be trained again, because {reason}."

@@ -1,137 +1,235 @@
-"""The few plain sentences that the report starts with."""
+"""The sentences that a report opens with: what to do and how sure that is; and then the details behind it."""
+
+import shlex
 
 import numpy as np
 import pandas as pd
 
-from dr_lab.analysis.comparison import Comparison, Learner
+from dr_lab.analysis.comparison import ARM, Arm, Comparison
+from dr_lab.analysis.registry import metric_of
 from dr_lab.config.experiment import BASELINE, HELD_OUT
-from dr_lab.reporting.words import listed, metric_name, number
+from dr_lab.reporting.display_names import (
+    arm_name,
+    backbone_name,
+    capitalised,
+    listed,
+    metric_name,
+    number,
+    set_name,
+    span,
+    strategy_name,
+    thresholds_name,
+)
 
 SIDE_EFFECTS = ("auc", "sensitivity", "specificity", "ppv", "log_loss")
 
 
-WHOLE_SETS = ("", "ensemble", "median")  # suffixes of a set's name; the others are views of it
+def recommendation(comparison: Comparison) -> list[str]:
+    """The first sentence says what to do."""
+    if not (chosen := comparison.recommended()):
+        return ["There is no recommendation yet, because the cells of plain training are not all done."]
+    name, metric = arm_name(chosen, comparison), _title(comparison)
+    row = comparison.rows_of(comparison.summary, chosen).loc[comparison.question.metric]
+    if np.isnan(row.value):
+        return [
+            f"There is no recommendation, because the held-out {metric} is undefined.",
+            "That happens when a fold has no image of some class. Choose another metric in evaluation.metric.",
+        ]
+    advice = f"Use {name} with {thresholds_name(comparison.metrics)}."
+    score = f"On the held-out images, the {metric} of {name} is {_with_interval(row)}."
+    certainty = _why_plain_training if chosen.strategy == BASELINE else _why_strategy
+    return [advice, *certainty(comparison, chosen), score, *_against_backbones(comparison, chosen)]
 
 
-def learner_name(learner: Learner, comparison: Comparison) -> str:
-    several = len({other.backbone for other in comparison.scores[HELD_OUT]}) > 1
-    return f"{learner.strategy} on {learner.backbone}" if several else learner.strategy
+def details(comparison: Comparison) -> list[str]:
+    chosen = comparison.recommended()
+    if not chosen or np.isnan(comparison.scores[HELD_OUT][chosen].value(comparison.question.metric)):
+        return []
+    paragraphs = [
+        _verdicts(comparison),
+        _highest(comparison, chosen),
+        _side_effects(comparison, chosen),
+        _effect_of_tuning(comparison, chosen._replace(strategy=BASELINE)),
+        _other_sets(comparison, chosen),
+    ]
+    return [" ".join(sentences) for sentences in paragraphs if sentences]
+
+
+def _title(comparison: Comparison) -> str:
+    return metric_name(comparison.question.metric, comparison.metrics)
+
+
+def _with_interval(row: pd.Series) -> str:
+    return f"{number(row.value)} (95% confidence interval {span(row.low, row.high)})"
 
 
 def _difference(row: pd.Series) -> str:
-    return f"{number(row.difference, True)}, interval {number(row.low, True)} to {number(row.high, True)}"
+    return f"{number(row.difference, True)} (interval {span(row.low, row.high, True)})"
 
 
-def _own(table: pd.DataFrame, learner: Learner, decision: str, on: str = HELD_OUT) -> pd.DataFrame:
-    chosen = (
-        (table.variant == learner.variant) & (table.backbone == learner.backbone) & (table.strategy == learner.strategy)
-    )
-    return table[chosen & (table.set == on) & (table.decision == decision)].set_index("metric")
+def _primary(comparison: Comparison) -> pd.DataFrame:
+    return comparison.verdicts[comparison.verdicts.family == "primary"]
 
 
-def answer(comparison: Comparison) -> list[str]:
-    if not (ranking := comparison.ranking()):
-        return ["Too few cells are done for an answer."]
-    leader, metric = ranking[0], comparison.question.metric
-    row, name = _own(comparison.summary, leader, "tuned").loc[metric], learner_name(leader, comparison)
-    if np.isnan(row.value):
-        return [f"Held-out {metric_name(metric)} is undefined, since a fold lacks a class. Choose another metric."]
-    lead = f"{name} leads on {metric_name(metric)} with {number(row.value)}"
-    lead += f" (95% interval {number(row.low)} to {number(row.high)})"
-    if len(ranking) == 1:
-        return [f"{lead.replace('leads on', 'is the only entry, on')}.", *_elsewhere(comparison, leader)]
-    sure = (
-        "it beats every other entry, so it is the best"
-        if comparison.best()
-        else (
-            f"it is not shown to beat the rest, so nothing is called best. "
-            f"The runner-up is {learner_name(ranking[1], comparison)}"
+def _why_plain_training(comparison: Comparison, chosen: Arm) -> list[str]:
+    rivals = _primary(comparison).loc[lambda table: table.backbone == chosen.backbone].set_index("strategy")
+    if rivals.empty:
+        return ["No strategy was compared with it."]
+    names, margin = list(map(strategy_name, rivals.index)), comparison.question.evaluation.margin
+    found = f"None of the {len(names)} strategies is" if len(names) > 1 else f"The one strategy, {names[0]}, is not"
+    sign = metric_of(comparison.question.metric).sign
+    gains = rivals.high if sign > 0 else -rivals.low  # the most that each could gain
+    if gains.isna().any():
+        certainty = "This answer is not certain, because there are too few patients for confidence intervals."
+    elif gains.max() <= margin:
+        certainty = f"This answer is firm: the data rule out a gain of more than {margin:g} in {_title(comparison)}."
+    else:
+        open_rivals = rivals[gains > margin]
+        promising = (sign * open_rivals.difference).idxmax()
+        which = f"for {len(open_rivals)} of them, " if len(rivals) > 1 else ""
+        certainty = (
+            f"This answer is not certain: {which}the data cannot rule out a gain of more than {margin:g} in "
+            f"{_title(comparison)}. "
         )
+        certainty += f"The most promising is {strategy_name(promising)}, whose" if len(rivals) > 1 else "Its"
+        certainty += f" difference from plain training is {_difference(rivals.loc[promising])}."
+    enough = " by enough to matter" if (rivals.verdict == "better").any() else ""
+    return [f"{found} shown to beat it{enough}.", certainty]
+
+
+def _why_strategy(comparison: Comparison, chosen: Arm) -> list[str]:
+    row, count = (
+        comparison.rows_of(comparison.verdicts, chosen).loc[comparison.question.metric],
+        len(_primary(comparison)),
     )
-    return [
-        f"{lead}; {sure}.",
-        *_against_baseline(comparison),
-        *_costs(comparison, ranking),
-        *_threshold(comparison, ranking),
-        *_elsewhere(comparison, leader),
+    allowance = f", even allowing for the {count} comparisons that were made" if count > 1 else ""
+    sentences = [f"It beats plain training{allowance}: the difference in {_title(comparison)} is {_difference(row)}."]
+    others = [arm for arm in comparison.ranking() if arm not in (chosen, chosen._replace(strategy=BASELINE))]
+    if level := [arm_name(arm, comparison) for arm in others if not comparison.beats(chosen, arm)]:
+        return [*sentences, f"It is not shown to beat {listed(level)}."]
+    return sentences + ["It also beats every other arm, so it is the best."] * bool(others)
+
+
+def _against_backbones(comparison: Comparison, chosen: Arm) -> list[str]:
+    pairs, question = comparison.backbones, comparison.question
+    pairs = pairs[(pairs.variant == question.variant) & (pairs.set == HELD_OUT) & (pairs.decision == "tuned")]
+    pairs = pairs[pairs.metric == question.metric]
+    beaten = {*pairs.against[(pairs.backbone == chosen.backbone) & (pairs.verdict == "better")]}
+    beaten |= {*pairs.backbone[(pairs.against == chosen.backbone) & (pairs.verdict == "worse")]}
+    others = sorted({*pairs.backbone, *pairs.against} - {chosen.backbone})
+    clauses = [
+        f"{words} {listed(list(map(backbone_name, names)))}"
+        for words, names in (("beats", sorted(beaten)), ("is not shown to beat", sorted({*others} - beaten)))
+        if names
     ]
+    return [f"Under plain training, {backbone_name(chosen.backbone)} {', but '.join(clauses)}."] if clauses else []
 
 
-def _against_baseline(comparison: Comparison) -> list[str]:
-    primary = comparison.verdicts[comparison.verdicts.family == "primary"]
-    if primary.empty:
-        return []
-    names = {
-        verdict: [
-            learner_name(Learner(*row), comparison) for row in own[["variant", "backbone", "strategy"]].to_numpy()
-        ]
-        for verdict, own in primary.groupby("verdict")
-    }
-    margin = comparison.question.evaluation.margin
-    opening = (
-        f"Better than plain training with a tuned threshold: {listed(names['better'])}."
-        if "better" in names
-        else "No strategy is shown to beat plain training with a tuned threshold."
-    )
+def _verdicts(comparison: Comparison) -> list[str]:
     labels = {
-        "worse": "Worse",
-        "equivalent": f"Equivalent within {margin:g}",
-        "undecided": "Undecided on this much data",
+        "better": "Better than plain training",
+        "worse": "Worse than plain training",
+        "equivalent": f"Equivalent to plain training, to within {comparison.question.evaluation.margin:g}",
+        "undecided": "Undecided, because there is too little data to tell",
     }
-    return [" ".join([opening, *(f"{label}: {listed(names[v])}." for v, label in labels.items() if v in names)])]
+    primary = _primary(comparison)
+    arms = {verdict: list(map(Arm._make, primary[primary.verdict == verdict][ARM].to_numpy())) for verdict in labels}
+    return [f"{labels[x]}: {listed([arm_name(arm, comparison) for arm in arms[x]])}." for x in labels if arms[x]]
 
 
-def _challenger(comparison: Comparison, ranking: list[Learner]) -> Learner | None:
-    rivals = (x for x in ranking if x.strategy != BASELINE and x._replace(strategy=BASELINE) in ranking)
-    return next(rivals, None)
-
-
-def _costs(comparison: Comparison, ranking: list[Learner]) -> list[str]:
-    if not (challenger := _challenger(comparison, ranking)):
+def _highest(comparison: Comparison, chosen: Arm) -> list[str]:
+    """Why the first line of the table is not recommended, if it is not."""
+    if (top := comparison.ranking()[0]) == chosen:
         return []
-    own, name = _own(comparison.verdicts, challenger, "tuned"), learner_name(challenger, comparison)
-    row = own.loc[comparison.question.metric]
-    worse = [
-        f"{metric_name(metric)} ({number(own.difference[metric], True)})"
-        for metric in map(comparison.scores[HELD_OUT][challenger].metrics.rate, SIDE_EFFECTS)
-        if own.verdict[metric] == "worse" and metric != comparison.question.metric
-    ]
-    elsewhere = (
-        f"it is worse on {listed(worse)}"
-        if worse
-        else "it is not shown worse on AUC, sensitivity, specificity, PPV or log loss"
-    )
+    verdicts, metric = comparison.rows_of(comparison.verdicts, top), comparison.question.metric
+    lead = "it could not be compared with plain training"
+    if metric in verdicts.index:
+        row = verdicts.loc[metric]
+        lead = "it ties with plain training to three decimals"
+        if round(row.difference, 3):
+            doubt = "is too small to matter" if row.verdict == "better" else "could be chance"
+            lead = f"its difference from plain training, {_difference(row)}, {doubt}"
+    options = ["--strategy", chosen.strategy, *(["--backbone", chosen.backbone] * (top.backbone != chosen.backbone))]
     return [
-        f"The strongest strategy, {name}, differs from none by {_difference(row)} ({row.verdict}). "
-        f"Elsewhere, {elsewhere} (exploratory)."
+        f"The first line of the table is {arm_name(top, comparison)}, but {lead}.",
+        f"The command `dr-lab predict` takes that first line unless you add `{shlex.join(options)}`.",
     ]
 
 
-def _threshold(comparison: Comparison, ranking: list[Learner]) -> list[str]:
-    """Whether tuning alone gives what the strategies give under argmax."""
-    scores, metric = comparison.scores[HELD_OUT], comparison.question.metric
-    baseline = next((x for x in ranking if x.strategy == BASELINE), None)
-    if not baseline or metric not in scores[baseline].metrics.of_decisions:
+def _side_effects(comparison: Comparison, chosen: Arm) -> list[str]:
+    """Of the recommended strategy, or else of the one that came nearest."""
+    rivals = (arm for arm in comparison.ranking() if arm.strategy != BASELINE and arm.backbone == chosen.backbone)
+    if not (arm := chosen if chosen.strategy != BASELINE else next(rivals, None)):
         return []
-    own = scores[baseline]
-    row = comparison.between([(own, "tuned", own, "argmax")]).iloc[0]
-    text = f"Tuning alone takes {learner_name(baseline, comparison)} from {number(own.value(metric, 'argmax'))} to "
-    text += f"{number(own.value(metric))} ({_difference(row)})"
-    if rivals := [x for x in ranking if x.strategy != BASELINE and x.backbone == baseline.backbone]:
-        top = max(rivals, key=lambda x: np.nan_to_num(scores[x].value(metric, "argmax"), nan=-np.inf))
+    rows, metrics = comparison.rows_of(comparison.verdicts, arm), comparison.metrics
+    worse = [
+        f"{metric_name(metric, metrics)} ({number(rows.difference[metric], True)})"
+        for metric in map(metrics.rate, SIDE_EFFECTS)
+        if rows.verdict[metric] == "worse" and metric != comparison.question.metric
+    ]
+    name = (
+        arm_name(arm, comparison) if arm == chosen else f"the highest-scoring strategy, {strategy_name(arm.strategy)},"
+    )
+    return [f"In exploratory comparisons, {name} does worse than plain training on {listed(worse)}."] if worse else []
+
+
+def _effect_of_tuning(comparison: Comparison, baseline: Arm) -> list[str]:
+    """Whether tuning alone gives what the strategies give without it."""
+    scores, metric = comparison.scores[HELD_OUT], comparison.question.metric
+    if metric not in comparison.metrics.of_decisions:
+        return []
+    plain = scores[baseline]
+    row = comparison.between([(plain, "tuned", plain, "argmax")]).iloc[0]
+    sentences = [
+        f"Untuned, the {_title(comparison)} of plain training is {number(plain.value(metric, 'argmax'))}.",
+        f"With {thresholds_name(comparison.metrics)} it is {number(plain.value(metric))}, "
+        f"a difference of {_difference(row)}.",
+    ]
+    if rivals := [
+        arm for arm in comparison.ranking() if arm.strategy != BASELINE and arm.backbone == baseline.backbone
+    ]:
+        top = max(rivals, key=lambda arm: np.nan_to_num(scores[arm].value(metric, "argmax"), nan=-np.inf))
         reached = number(scores[top].value(metric, "argmax"))
-        text += f"; the highest that a strategy reaches under argmax is {reached} ({top.strategy})"
-    return [text + "."]
+        sentences.append(f"The highest untuned score of any strategy is {reached}, with {strategy_name(top.strategy)}.")
+    return sentences
 
 
-def _elsewhere(comparison: Comparison, leader: Learner) -> list[str]:
-    """The leader on the test and external sets."""
-    metric, scores = comparison.question.metric, []
-    for name in sorted(name for name in comparison.scores if name != HELD_OUT and name.partition(":")[2] in WHOLE_SETS):
-        own = _own(comparison.summary, leader, "tuned", name)
-        if metric in own.index:
-            scores.append(
-                f"{number(own.value[metric])} on {name} ({number(own.low[metric])} to {number(own.high[metric])})"
+def whole_sets(comparison: Comparison) -> list[str]:
+    """The sets that are scored by image, and on the whole task."""
+    return [name for name in comparison.scores if name.partition(":")[2] in ("", "ensemble", "median")]
+
+
+def _other_sets(comparison: Comparison, chosen: Arm) -> list[str]:
+    metric, sentences = comparison.question.metric, []
+    for name in sorted(set(whole_sets(comparison)) - {HELD_OUT}):
+        if metric in (rows := comparison.rows_of(comparison.summary, chosen, name)).index:
+            title, row = metric_name(metric, comparison.scores[name][chosen].metrics), rows.loc[metric]
+            sentences.append(
+                f"{capitalised(arm_name(chosen, comparison))} reaches {number(row.value)} ({span(row.low, row.high)}) "
+                f"in {title} on {set_name(name)}."
             )
-    name = learner_name(leader, comparison)
-    return [f"On other sets, the {metric_name(metric)} of {name} is {listed(scores)}."] if scores else []
+    return sentences
+
+
+def definitions(comparison: Comparison) -> list[str]:
+    """The terms that this report's numbers depend on."""
+    metrics = comparison.metrics
+    sentences = [
+        "Plain training uses no imbalance strategy, and an arm is a backbone with a strategy.",
+        "Untuned means that each image gets its most probable class. Tuned means that "
+        + (
+            "the given cut points decide."
+            if metrics.evaluation.decision.cut_points
+            else "the thresholds were chosen on validation images, which are neither trained on nor held out."
+        ),
+    ]
+    if metrics.is_macro("auc"):
+        sentences.append("Macro AUC is the mean of the AUCs of each class against the rest.")
+        sentences += ["Positive AUC is that of the positive classes against the rest."] * bool(metrics.classes.positive)
+    return sentences + score_definition(comparison)
+
+
+def score_definition(comparison: Comparison) -> list[str]:
+    weights = comparison.question.evaluation.score
+    terms = " + ".join(f"{weight:g} × {metric_name(name, comparison.metrics)}" for name, weight in weights.items())
+    return [f"The custom score is {terms.replace('+ -', '− ')}."] if terms else []

@@ -1,6 +1,7 @@
 """The report's figures, as SVG. Colour is never the only thing that tells two marks apart."""
 
 import io
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +11,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dr_lab.analysis.comparison import Comparison, Learner
-from dr_lab.analysis.metrics import CALIBRATION_BINS, risk_bins
+from dr_lab.analysis.comparison import Arm, Comparison
+from dr_lab.analysis.formulas import CALIBRATION_BINS, risk_bins
+from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.scoring import Scores
 from dr_lab.config.experiment import BASELINE, HELD_OUT
-from dr_lab.reporting.words import metric_name
+from dr_lab.reporting.display_names import DECISION_NAMES, metric_name, strategy_name
 
 # Okabe and Ito's colours.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -62,12 +64,15 @@ def forest(comparison: Comparison, backbone: str, title: str) -> str:
             axes.axvspan(-question.evaluation.margin, question.evaluation.margin, color="#eeeeee")
             axes.axvline(0, color="black", linewidth=0.8)
             for verdict, (colour, marker) in VERDICT_MARKS.items():
-                own = table[(table.decision == decision) & (table.verdict == verdict)]
-                places = [order.index(name) for name in own.strategy]
-                axes.hlines(places, own.low, own.high, colour)
-                axes.plot(own.difference, places, marker, color=colour, label=verdict if decision == "tuned" else None)
-            axes.set(title=f"Both {decision} ({family})", xlabel=f"{metric_name(question.metric)}: strategy less none")
-        panels[0].set_yticks(range(len(order)), order)
+                rows = table[(table.decision == decision) & (table.verdict == verdict)]
+                positions = [order.index(name) for name in rows.strategy]
+                axes.hlines(positions, rows.low, rows.high, colour)
+                axes.plot(
+                    rows.difference, positions, marker, color=colour, label=verdict if decision == "tuned" else None
+                )
+            difference = f"difference from plain training in {metric_name(question.metric, comparison.metrics)}"
+            axes.set(title=f"Both {DECISION_NAMES[decision]} ({family} comparison)", xlabel=difference)
+        panels[0].set_yticks(range(len(order)), list(map(strategy_name, order)))
         # One interval with few degrees of freedom would flatten all the others; it runs off the edge instead.
         reach = 1.5 * (table.high - table.low).median()
         if reach > 0:
@@ -80,16 +85,16 @@ def forest(comparison: Comparison, backbone: str, title: str) -> str:
         return svg(figure)
 
 
-def _styles(learners: list[Learner]) -> dict[Learner, dict[str, Any]]:
+def _styles(arms: list[Arm]) -> dict[Arm, dict[str, Any]]:
     """The baseline and the leading strategies stand out; the rest are context."""
-    rivals = [learner for learner in learners if learner.strategy != BASELINE]
-    styles: dict[Learner, dict[str, Any]] = {x: {"color": "#cccccc", "linewidth": 0.7, "zorder": 1} for x in learners}
-    for learner, (colour, dashes) in zip(rivals, LINES, strict=False):
-        styles[learner] = {"color": colour, "linestyle": dashes, "linewidth": 1.3, "label": learner.strategy}
-    for learner in set(learners) - set(rivals):
-        styles[learner] = {"color": "black", "linewidth": 1.5, "label": BASELINE}
-    for learner in rivals[len(LINES) :][:1]:
-        styles[learner]["label"] = "the rest"
+    rivals = [arm for arm in arms if arm.strategy != BASELINE]
+    styles: dict[Arm, dict[str, Any]] = {x: {"color": "#cccccc", "linewidth": 0.7, "zorder": 1} for x in arms}
+    for arm, (colour, dashes) in zip(rivals, LINES, strict=False):
+        styles[arm] = {"color": colour, "linestyle": dashes, "linewidth": 1.3, "label": strategy_name(arm.strategy)}
+    for arm in set(arms) - set(rivals):
+        styles[arm] = {"color": "black", "linewidth": 1.5, "label": strategy_name(BASELINE)}
+    for arm in rivals[len(LINES) :][:1]:
+        styles[arm]["label"] = "other strategies"
     return styles
 
 
@@ -100,7 +105,7 @@ def _finish(figure: Figure, title: str) -> str:
 
 
 def _mean_curves(scores: Scores) -> list[tuple[np.ndarray, np.ndarray]]:
-    """ROC, precision-recall and reliability: each cell's own curve, averaged."""
+    """ROC, precision-recall and reliability: each cell's curve, averaged."""
     each = []
     totals = np.zeros((3, CALIBRATION_BINS))
     for cell in (cell for row in scores.cells for cell in row):
@@ -113,18 +118,18 @@ def _mean_curves(scores: Scores) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(np.append(0, GRID), np.append(0, roc)), (GRID, precision), (predicted / count, observed / count)]
 
 
-def curves(comparison: Comparison, learners: list[Learner], title: str) -> str:
+def curves(comparison: Comparison, arms: list[Arm], title: str) -> str:
     labels = (
         ("ROC", "1 − specificity", "sensitivity"),
         ("Precision-recall", "sensitivity", "PPV"),
-        ("Reliability", "predicted risk", "observed share")
+        ("Reliability", "predicted risk", "observed proportion")
         if comparison.question.classes.positive
-        else ("Reliability", "probability of the likeliest class", "share that is right"),
+        else ("Reliability", "probability of the predicted class", "proportion correct"),
     )
     with drawing(10, 4.1) as figure:
         panels = figure.subplots(1, 3)
-        for learner, style in _styles(learners).items():
-            for axes, points in zip(panels, _mean_curves(comparison.scores[HELD_OUT][learner]), strict=True):
+        for arm, style in _styles(arms).items():
+            for axes, points in zip(panels, _mean_curves(comparison.scores[HELD_OUT][arm]), strict=True):
                 axes.plot(*points, **style)
         for axes, (name, across, up) in zip(panels, labels, strict=True):
             axes.set(title=name, xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
@@ -132,22 +137,22 @@ def curves(comparison: Comparison, learners: list[Learner], title: str) -> str:
         return _finish(figure, title)
 
 
-def learning(history: pd.DataFrame, learners: list[Learner], title: str) -> str:
+def learning(history: pd.DataFrame, arms: list[Arm], metrics: Metrics, title: str) -> str:
     """`history` is of one variant and backbone."""
     shown = "auc", "kappa", "sensitivity", "macro_sensitivity", "log_loss", "monitor_positive"
     names = [name for name in shown if name in history and history[name].notna().any()]
     by_strategy = dict(list(history.groupby("strategy", observed=True)))
     with drawing(10, 3.5) as figure:
         panels = figure.subplots(1, len(names))
-        for learner, style in _styles([x for x in learners if x.strategy in by_strategy]).items():
-            own = by_strategy[learner.strategy]
-            epochs = own[own.fit == own.fit.iloc[0]].groupby("epoch")
+        for arm, style in _styles([x for x in arms if x.strategy in by_strategy]).items():
+            rows = by_strategy[arm.strategy]
+            epochs = rows[rows.fit == rows.fit.iloc[0]].groupby("epoch")
             # Once cells have stopped, the mean of the rest would jump.
             means = epochs[names].mean()[epochs.size() == epochs.size().max()]
             for axes, name in zip(panels, names, strict=True):
                 axes.plot(means.index, means[name], marker="." if len(means) < 4 else None, **style)
         for axes, name in zip(panels, names, strict=True):
-            axes.set(title=metric_name(name), xlabel="epoch")
+            axes.set(title=textwrap.fill(metric_name(name, metrics), 22), xlabel="epoch")
             axes.locator_params("x", integer=True)
         return _finish(figure, title)
 

@@ -5,26 +5,39 @@ from collections.abc import Iterator
 from functools import partial
 
 from dr_lab.analysis.comparison import Comparison
-from dr_lab.analysis.decisions import describe_aim
+from dr_lab.analysis.decisions import objective_name
+from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.statistics import BLOCKS
 from dr_lab.base.console import counted
-from dr_lab.config.experiment import HELD_OUT, MAIN, PRETRAIN
+from dr_lab.config.experiment import BASELINE, HELD_OUT, MAIN, PRETRAIN
 from dr_lab.config.section import name_and_options
-from dr_lab.config.variants import BEST
+from dr_lab.config.sweep import BEST
 from dr_lab.models.schedule import Schedule
 from dr_lab.models.spec import networks_in
-from dr_lab.reporting.words import listed, metric_name
+from dr_lab.reporting.answer import score_definition
+from dr_lab.reporting.display_names import backbone_name, listed, metric_name, strategy_name
 from dr_lab.run_folder.finished import FinishedRun
 
 WEIGHTS = {"pretrained": "timm's pretrained weights", "random": "random weights"}
-FEATURES = {"pooled": "pooled output", "stages": "pooled output and statistics of four stages", "map": "last map"}
+FEATURES = {
+    "pooled": "pooled output",
+    "stages": "pooled output and statistics of four stages",
+    "map": "last feature map",
+}
+OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
 def methods(folder: FinishedRun, comparison: Comparison) -> str:
     return " ".join(
         filter(
             None,
-            [*_data(folder), *_backbones(folder), *_training(folder), *_choices(folder), *_scoring(folder, comparison)],
+            [
+                *_data(folder),
+                *_backbones(folder),
+                *_training(folder, comparison),
+                *_choices(folder),
+                *_scoring(folder, comparison),
+            ],
         )
     )
 
@@ -36,10 +49,10 @@ def _data(folder: FinishedRun) -> list[str]:
     grouped = (
         "Images of one patient or lesion, and duplicate images,"
         if data["has_patients"]
-        else "Patient ids were not known; duplicate images"
+        else "Patient ids were not known. Duplicate images"
     )
     inner = (
-        "The given validation part"
+        "The given validation subset"
         if facts["has_own_validation"]
         else (f"A grouped, stratified {evaluation.validation:.0%} of the remaining images, drawn anew for each seed,")
     )
@@ -49,12 +62,12 @@ def _data(folder: FinishedRun) -> list[str]:
         f"We studied {data['images']:,} {images} ({counts}), with {listed(positive)} as positive.",
         f"We set {facts['test_images']:,} of them aside as a test set." if facts["test_images"] else "",
         f"We used {facts['split']}, with {counted(len(evaluation.seeds), 'seed')}.",
-        f"{grouped} were kept in one part.",
-        f"{inner} served for early stopping, checkpoint choice, thresholds and recalibration.",
+        f"{grouped} were never split between training and evaluation.",
+        f"{inner} served as validation images, which chose the epoch, the thresholds and the calibration.",
         f"In images of more than 8 bits, {scale[0]:g} became black and {scale[1]:g} white."
         if isinstance(scale, list)
         else "",
-        f"Preprocessing was: {', '.join(facts['steps']).replace('_', ' ')}.",
+        f"The preprocessing steps were: {', '.join(facts['steps']).replace('_', ' ')}.",
     ]
 
 
@@ -67,12 +80,14 @@ def _values(schedules: list[Schedule], name: str) -> str:
 
 def _optimisation(schedules: list[Schedule]) -> str:
     of = partial(_values, schedules)
+    optimizer = " or ".join(OPTIMIZERS[name] for name in of("optimizer").split(" or "))
     rounds = f"{of('rounds')} rounds of " if of("rounds") != "1" else ""
     falling = f", times {of('layer_decay')} for each earlier block" if of("layer_decay") != "1" else ""
     decay = of("weight_decay" if schedules[0].trains_backbone else "head_weight_decay")
     return (
-        f"with {of('optimizer')} at a rate of {of('lr')} ({of('shape')} schedule{falling}), a weight decay of {decay} "
-        f"and batches of {of('batch_size')}, for {rounds}at most {of('epochs')} epoch{'s' * (of('epochs') != '1')} "
+        f"with {optimizer} at a learning rate of {of('lr')} ({of('shape')} schedule{falling}), "
+        f"a weight decay of {decay} and batches of {of('batch_size')}, "
+        f"for {rounds}at most {of('epochs')} epoch{'s' * (of('epochs') != '1')} "
         f"with a patience of {of('patience')}"
     )
 
@@ -100,11 +115,15 @@ def _backbones(folder: FinishedRun) -> Iterator[str]:
             "finetuning": f"fine-tuned{extent} under a {head}",
             "retraining": "then given a new head by the strategies that retrain it",
         }[stage]
-        yield f"{spec.model} ({start}, {spec.size[0]} × {spec.size[1]} px) was {how}, {_optimisation(schedules)}."
+        name, size = backbone_name(spec.model.partition(".")[0]), f"{spec.size[0]} × {spec.size[1]} px"
+        yield f"The backbone {name} ({spec.model}, {start}, {size}) was {how}, {_optimisation(schedules)}."
 
 
-def _training(folder: FinishedRun) -> Iterator[str]:
+def _training(folder: FinishedRun, comparison: Comparison) -> Iterator[str]:
     schedules = [fit.schedule for fit in folder.record.fits if fit.schedule.stage in ("frozen", "finetuning")]
+    metrics, strategies = comparison.metrics, dict.fromkeys(arm.strategy for arm in comparison.scores[HELD_OUT])
+    if names := [strategy_name(name) for name in strategies if name != BASELINE]:
+        yield f"We compared plain training with these strategies: {', '.join(names)}."
     frozen = [schedule for schedule in schedules if schedule.stage == "frozen"]
     augmented = [s for s in schedules if s.augmentation and (s.views or s.trains_backbone)]
     if augmented:
@@ -117,29 +136,31 @@ def _training(folder: FinishedRun) -> Iterator[str]:
         yield "There was no base augmentation."
 
     if any(schedule.budget == "natural" for schedule in schedules):
-        yield "Each strategy's epoch was one pass through its own draw, so budgets were not equal."
+        yield "Each strategy's epoch was one pass through the images that it draws, so budgets were not equal."
     elif len(frozen) == len(schedules):
         yield "Every strategy trained by gradient had the same cap on optimiser steps."
     else:
-        yield "Every strategy had the same cap on optimiser steps;"
-        yield "a head retrained after fine-tuning came on top, as did its control's."
+        yield "Every strategy had the same cap on optimiser steps."
+        yield "The steps that retrain a head after fine-tuning were not counted, for a strategy or for its control."
 
-    stop_metrics = dict.fromkeys(metric_name(schedule.stop_metric) for schedule in schedules)
+    stop_metrics = dict.fromkeys(metric_name(schedule.stop_metric, metrics) for schedule in schedules)
     kept = f"The checkpoint with the best validation {' or '.join(stop_metrics)} was kept"
-    conditions = [f"{metric_name(name)} at least {least:g}" for s in schedules for name, least in s.keep_if.items()]
+    conditions = [
+        f"{metric_name(name, metrics)} at least {least:g}" for s in schedules for name, least in s.keep_if.items()
+    ]
     if conditions:
         kept += f", among those with {listed(list(dict.fromkeys(conditions)))} if any had"
     if schedules:
         yield f"{kept}."
     if frozen:
-        yield f"On a frozen backbone, none was kept from the first {frozen[0].settling:.0%} of the epochs."
+        yield f"On a frozen backbone, no checkpoint was kept from the first {frozen[0].burn_in:.0%} of the epochs."
 
 
 def _choices(folder: FinishedRun) -> Iterator[str]:
     facts, variant = folder.record.facts, folder.record.question.variant
     networks = [network for saved in folder.models if saved.variant == variant for network in networks_in(saved.model)]
     if facts["trials"] > 1:
-        yield f"Each strategy had {facts['trials']} trials, of which inner validation chose one in each fold."
+        yield f"Each strategy had {facts['trials']} trials, of which the validation images chose one in each fold."
     if len(facts["variants"]) > 1:
         what = (
             "data, split, preprocessing and decision rule"
@@ -148,26 +169,40 @@ def _choices(folder: FinishedRun) -> Iterator[str]:
         )
         yield f"These are the {what} of the first of {len(facts['variants'])} variants."
     if variant == BEST:
-        yield "Inner validation chose among the variants within each outer fold."
+        yield "The validation images chose among the variants within each fold."
     for average, flips in dict.fromkeys((x.inference.average, len(x.inference.flips)) for x in networks):
         if flips:
             yield f"We averaged the {average} of {flips + 1} flipped views."
     if folder.experiment.blends:
-        yield "Blend weights were fitted on inner validation in each fold."
+        yield "Blend weights were fitted on the validation images in each fold."
+
+
+def _aim(metrics: Metrics) -> str:
+    aim = metrics.evaluation.decision
+    if aim.cut_points:
+        return f"cut points fixed at {', '.join(f'{cut:g}' for cut in aim.cut_points)}"
+    goal = f"the best {metric_name(objective_name(metrics), metrics)}"
+    for name in ("sensitivity", "specificity"):
+        if target := getattr(aim, name):
+            goal = f"a {name} of at least {target:g}"
+    if aim.cost_ratio:
+        goal = f"the least cost, where a missed positive costs as much as {aim.cost_ratio:g} false positives"
+    return f"thresholds chosen on the validation images for {goal}"
 
 
 def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
-    question, packages = comparison.question, folder.record.packages
-    aim = describe_aim(next(iter(comparison.scores[HELD_OUT].values())).metrics)
-    kind = "quadratic " if question.metric == "kappa" and question.classes.ordinal else ""
+    question, packages, metrics = comparison.question, folder.record.packages, comparison.metrics
     return [
-        f"Decisions were taken by argmax, and by a tuned rule {aim}.",
-        "Metrics were computed for each fold and seed and then averaged; rates pooled their counts within a seed.",
-        f"Variances add a jackknife over up to {BLOCKS} blocks of groups to the variance between seeds and folds, "
-        "with an allowance for overlapping training sets.",
-        f"The primary comparison was each strategy against plain training, both tuned, "
-        f"on held-out {kind}{metric_name(question.metric)}, "
-        f"by paired t tests with Holm's correction at 5% and an equivalence margin of {question.evaluation.margin:g}; "
-        "all others are exploratory.",
+        f"Each image was classified twice: as its most probable class (untuned), and by {_aim(metrics)} (tuned).",
+        "Metrics were computed for each fold and seed and then averaged, except that the counts behind rates such as "
+        "sensitivity were pooled over the folds of a seed.",
+        *["Macro AUC is the mean of the AUCs of each class against the rest."] * metrics.is_macro("auc"),
+        *score_definition(comparison),
+        f"Standard errors combined a jackknife over up to {BLOCKS} blocks of patients with the variance between seeds "
+        "and between folds, and allowed for overlapping training sets.",
+        "The primary comparison was of each strategy with plain training, both tuned, "
+        f"on held-out {metric_name(question.metric, metrics)}, "
+        f"by paired t tests with Holm's correction at 5% and an equivalence margin of {question.evaluation.margin:g}.",
+        "All other comparisons were exploratory.",
         f"We used dr-lab {packages['dr-lab']}, PyTorch {packages['torch']} and timm {packages['timm']}.",
     ]

@@ -5,14 +5,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dr_lab.analysis.comparison import CELL, LEARNER, Comparison, Learner, compare, numbers_of, probabilities_of
+from dr_lab.analysis.comparison import ARM, CELL, Arm, Comparison, compare, numbers_of, probabilities_of
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.base.csvs import read_csv
-from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
+from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, FinishedRun
 
 
 class Results:
-    """A snapshot of a run's tables. A later run in the same folder does not change it."""
+    """A snapshot of a run's tables, which a later run in the same folder does not change.
+
+    Attributes:
+        path: The run folder.
+        summary: A DataFrame with a row for each arm, set, decision and metric, with its value and interval.
+        verdicts: The same for each strategy's difference from plain training, with its p value and verdict.
+        predictions: A DataFrame with a row for each cell and scored image, and a column `p_<class>` for each class.
+    """
 
     def __init__(self, folder: FinishedRun) -> None:
         self.path: Path = folder.path
@@ -43,27 +50,23 @@ def analyse(folder: FinishedRun) -> Comparison:
     """Writes the summary and the verdicts."""
     question = folder.record.question
     folder.check_tables()
-    runtimes = folder.table("cells.csv").groupby(LEARNER, observed=True).runtime.mean()
-    comparison = compare(folder.table(SCORED_TABLE), folder.table(VALIDATION_TABLE), question, runtimes.to_dict())
+    runtimes = folder.table("cells.csv").groupby(ARM, observed=True).runtime.mean()
+    calibrations = {(*model.arm, model.seed, model.fold): np.array(model.calibration) for model in folder.models}
+    comparison = compare(folder.table(SCORED_TABLE), calibrations, question, runtimes.to_dict())
     data = "synthetic" if folder.experiment.data.synthetic else "real"
     for name in ("summary", "verdicts", "backbones"):
         folder.write_table(f"{name}.csv", getattr(comparison, name).assign(data=data))
     return comparison
 
 
-def training_scores(folder: FinishedRun, names: list[str]) -> dict[Learner, dict[str, float]]:
-    """Each learner's metrics on its own training rows, under the tuned rule."""
+def training_scores(folder: FinishedRun, names: list[str]) -> dict[Arm, dict[str, float]]:
+    """Each arm's metrics on its training images, under the tuned rule."""
     question, table = folder.record.question, folder.table(TRAINING_TABLE)
     table = table[table.variant == question.variant]
     metrics = Metrics(question.classes, question.evaluation)
     labels, tuned = (numbers_of(table[column], question.classes) for column in ("label", "tuned"))
     probabilities = probabilities_of(table, question.classes)
-    cells: dict[Learner, list[dict[str, float]]] = {}
+    cells: dict[Arm, list[dict[str, float]]] = {}
     for key, rows in table.groupby(CELL, observed=True).indices.items():
-        cells.setdefault(Learner(*key[:3]), []).append(
-            metrics.of(labels[rows], probabilities[rows], tuned[rows], names)
-        )
-    return {
-        learner: {name: float(np.mean([cell[name] for cell in own])) for name in names}
-        for learner, own in cells.items()
-    }
+        cells.setdefault(Arm(*key[:3]), []).append(metrics.of(labels[rows], probabilities[rows], tuned[rows], names))
+    return {arm: {name: float(np.mean([cell[name] for cell in each])) for name in names} for arm, each in cells.items()}

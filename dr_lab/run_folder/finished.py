@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
+from filelock import FileLock
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
-from dr_lab.base import team
 from dr_lab.base.console import say
 from dr_lab.base.csvs import read_csv, write_csv
 from dr_lab.base.errors import DamagedFileError, DrLabError
@@ -36,7 +36,7 @@ RESULT_FILES = (
     *("cells.csv", "history.csv", "config.yaml", "run.json", "models.json"),
     *(f"audit/{name}.csv" for name in ("duplicates", "doubtful", "left_out")),
 )
-REPORT_PARTS = ("tables/", "figures/")
+REPORT_FOLDERS = ("tables/", "figures/")
 
 
 class FinishedRun(RunFolder):
@@ -46,7 +46,7 @@ class FinishedRun(RunFolder):
     @contextlib.contextmanager
     def locked(cls, path: Path) -> Iterator["FinishedRun"]:
         """For writing results."""
-        with team.alone(RunFolder(path).work("locks", "report")):
+        with FileLock(RunFolder(path).work("locks", "report")):
             yield cls(path)
 
     @cached_property
@@ -63,12 +63,12 @@ class FinishedRun(RunFolder):
         """Where no inventory lists them, as in format 1, results are known by their names."""
         names = list(RESULT_FILES)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            names += format_1.report_parts(self.path)
+            names += format_1.report_files(self.path)
         return [name for name in names if (self.path / name).is_file()]
 
     @property
     def result_files(self) -> list[str]:
-        return [name for name in self.inventory.files if name in RESULT_FILES or name.startswith(REPORT_PARTS)]
+        return [name for name in self.inventory.files if name in RESULT_FILES or name.startswith(REPORT_FOLDERS)]
 
     def read(self, name: str) -> bytes:
         path, files = self.path / name, self.inventory.files
@@ -132,16 +132,16 @@ class FinishedRun(RunFolder):
 
     def checked_weights(self, key: str) -> Path:
         path = self.weights(key)
-        mend = "Restore it from a copy of the whole run folder, or run the experiment again."
+        fix = "Restore it from a copy of the whole run folder, or run the experiment again."
         try:
             safe_open(path, "numpy")
         except (SafetensorError, OSError):
-            raise DamagedFileError(path, mend) from None
+            raise DamagedFileError(path, fix) from None
         is_damaged = (
             format_1.ends_in_zeros(path) if self._format == 1 else file_digest(path) != self.record.weights[key]
         )
         if is_damaged:
-            raise DamagedFileError(path, mend)
+            raise DamagedFileError(path, fix)
         return path
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:

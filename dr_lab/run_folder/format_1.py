@@ -43,7 +43,7 @@ def migrated(record: dict[str, Any], config: Path) -> RunRecord:
 
 
 def migrated_models(content: bytes) -> bytes:
-    """Its networks were trained on deep images that were scaled by their own bit depth."""
+    """Its networks were trained on images with more than 8 bits that were scaled by their own bit depth."""
 
     def with_intensity(block: dict[str, Any]) -> dict[str, Any]:
         return (
@@ -53,7 +53,7 @@ def migrated_models(content: bytes) -> bytes:
     return json.dumps(json.loads(content, object_hook=with_intensity)).encode()
 
 
-def report_parts(folder: Path) -> list[str]:
+def report_files(folder: Path) -> list[str]:
     """The names under which a report's tables and figures were saved."""
     backbones = {model["backbone"] for model in json.loads((folder / "models.json").read_bytes())}
     return [

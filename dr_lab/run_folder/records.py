@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
-from dr_lab.analysis.comparison import Question
+from dr_lab.analysis.comparison import Arm, Question
 from dr_lab.base.checksums import Checksum
 from dr_lab.config.experiment import Experiment
 from dr_lab.models.schedule import Schedule
@@ -14,7 +13,7 @@ from dr_lab.models.spec import BackboneSpec, Model
 FORMAT = 2
 
 
-class Place(BaseModel):
+class CellId(BaseModel):
     """Where a cell stands in the comparison."""
 
     variant: str
@@ -23,15 +22,19 @@ class Place(BaseModel):
     seed: int
     fold: int
 
+    @property
+    def arm(self) -> Arm:
+        return Arm(self.variant, self.backbone, self.strategy)
+
     def __str__(self) -> str:
         return f"{self.variant} {self.backbone} {self.strategy} fold {self.fold} seed {self.seed}".strip()
 
 
-class LaunchedCell(Place):
+class LaunchedCell(CellId):
     key: str
 
 
-class Fit(BaseModel):
+class FitRecord(BaseModel):
     """One call of the Trainer."""
 
     name: str = ""
@@ -40,7 +43,7 @@ class Fit(BaseModel):
     met_conditions: bool
     steps: int
     seconds: float
-    drawn: list[int] = []  # the rows of each class in one pass
+    drawn: list[int] = []  # the images of each class in one pass
     copies: int = 0  # how many of them are synthetic
     schedule: Schedule | None = None  # None for a head that is not trained by gradient
     packages: dict[str, list[str]] = {}
@@ -50,19 +53,19 @@ class WeightsRecord(BaseModel):
     """Written after the weights, so that it marks them as whole."""
 
     files: dict[str, Checksum]  # they, and any backbone whose features they were fitted on
-    fit: Fit | None = None  # None for published weights
+    fit: FitRecord | None = None  # None for published weights
 
 
 class CellRecord(BaseModel):
     """Written last, so that it marks the cell as done."""
 
     model: Model
-    fits: list[Fit]
+    fits: list[FitRecord]
     settings: str
     seconds: float
     runtime: float  # of predicting one image, if the score asks for it
     hardware: str
-    pretraining: Fit | None = None
+    pretraining: FitRecord | None = None
     packages: dict[str, list[str]] = {}  # those that trained its models and scored its images
     inputs: dict[str, str] = {}  # what its key was made of
     files: dict[str, Checksum] = {}  # its probabilities and weights
@@ -73,18 +76,12 @@ class Failure(BaseModel):
     log: str
 
 
-class SavedModel(Place):
+class SavedModel(CellId):
     model: Model
     rule: list[float]
     calibration: list[float]
     held_out_auc: float | None
     made_from: dict[str, str] = {}  # what another run must have too, to blend with this model
-
-
-def chosen_folds(folds: list[SavedModel], how: str | None) -> list[int]:
-    """The places of the models that speak for a learner: all of them, or the one with the median held-out AUC."""
-    ranked = sorted(range(len(folds)), key=lambda place: np.nan_to_num(folds[place].held_out_auc or 0))
-    return [ranked[(len(ranked) - 1) // 2]] if how == "median" else sorted(ranked)
 
 
 class FitSettings(BaseModel):

@@ -1,7 +1,8 @@
 """Imbalance strategies. Importing a module here registers its parts."""
 
-from dr_lab.data.sampler import Draw
-from dr_lab.strategies import copies, costs, ensembles, losses, mixup, outputs, resampling, sampling, svm  # noqa: F401
+from dr_lab.base.classes import Classes
+from dr_lab.data.draws import Draw
+from dr_lab.strategies import augmented_copies, costs, ensembles, losses, mixup, outputs, resampling, sampling, svm  # noqa: F401
 from dr_lab.strategies.parts import (
     PARTS,
     Context,
@@ -22,15 +23,17 @@ from dr_lab.strategies.parts import (
     register,
     weighted,
 )
-from dr_lab.strategies.strategy import Strategy
+from dr_lab.strategies.strategy import ImbalanceStrategy
 
 __all__ = [
     "PARTS",
+    "Classes",
     "Context",
     "Correction",
     "Cost",
     "Draw",
     "Ensemble",
+    "ImbalanceStrategy",
     "Loss",
     "Member",
     "Mixing",
@@ -41,7 +44,6 @@ __all__ = [
     "Rows",
     "Sampling",
     "Start",
-    "Strategy",
     "cross_entropy",
     "register",
     "weighted",

@@ -1,60 +1,56 @@
-"""Reads an experiment's list of strategies into the contenders of its comparison."""
+"""Reads an experiment's list of strategies into the trials of each."""
 
 import itertools
-import math
-import random
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 from dr_lab.base.errors import DrLabError
+from dr_lab.base.grid import grid_point, grid_size, sample_grid
 from dr_lab.config.experiment import BASELINE, FIRST_STRATEGIES, Experiment
 from dr_lab.config.section import as_list, name_and_options
 from dr_lab.strategies.parts import PARTS
 from dr_lab.strategies.plugins import load_plugin
 from dr_lab.strategies.sampling import RetrainHead
-from dr_lab.strategies.strategy import Strategy, parts_of
+from dr_lab.strategies.strategy import ImbalanceStrategy, parts_of
 
 MAX_GRID = 1000
 Entry = tuple[str, dict[str, Any]]
+# The validation images choose one. A repeat is a restart from another seed.
+Trials = tuple[ImbalanceStrategy, ...]
 
 
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    trials: tuple[Strategy, ...]  # one is chosen on inner validation; a repeat is a restart from another seed
-    optional: bool = False  # listed by `all`, so skipped where it does not apply
-
-
-def contenders_of(experiment: Experiment) -> list[Contender]:
+def strategy_trials(experiment: Experiment) -> dict[str, Trials]:
+    """By the name that the results use, with plain training first."""
     for plugin in experiment.plugins:
         load_plugin(plugin)
     listed = [name_and_options(entry) for entry in experiment.strategies]
-    named = {name for name, _ in listed}
-    optional = [name for name in PARTS if "all" in named and name not in {*named, RetrainHead.name}]
-    entries: list[Entry] = [] if BASELINE in named else [(BASELINE, {})]
-    entries += [entry for entry in listed if entry[0] != "all"] + [(name, {}) for name in optional]
+    entries: list[Entry] = [] if BASELINE in dict(listed) else [(BASELINE, {})]
+    entries += [entry for entry in listed if entry[0] != "all"] + [(name, {}) for name in _added_by_all(experiment)]
     entries.sort(key=lambda entry: entry[0] != BASELINE)
 
-    recipes = dict(zip(_distinct_names(entries), map(_part_entries, entries), strict=True))
-    grids = {name: _grid(parts, with_defaults=False) for name, parts in recipes.items()}
-    trials = experiment.training.trials or max(map(len, grids.values()))
-    contenders = []
-    for name, parts in recipes.items():
-        # Nobody asked for it by name, and many sets have no positive class.
-        needs_positive = name == "fn_penalty" and experiment.strategies == FIRST_STRATEGIES
-        grid = grids[name] if len(grids[name]) > 1 or trials == 1 else _grid(parts, with_defaults=True)
-        if len(grid) > trials:
-            grid = [grid[0], *random.Random(0).sample(grid[1:], trials - 1)]
-        contenders.append(
-            Contender(name, tuple(itertools.islice(itertools.cycle(grid), trials)), name in optional or needs_positive)
-        )
+    parts = dict(zip(_distinct_names(entries), map(_part_entries, entries), strict=True))
+    grids = {name: _grid(entries, with_defaults=False) for name, entries in parts.items()}
+    count = experiment.training.trials or max(map(len, grids.values()))
+    strategies = {}
+    for name, grid in grids.items():
+        grid = grid if len(grid) > 1 or count == 1 else _grid(parts[name], with_defaults=True)
+        chosen = [grid[number] for number in sample_grid(len(grid), count, seed=0, keep_first=True)]
+        strategies[name] = tuple(itertools.islice(itertools.cycle(chosen), count))
+    # With a frozen backbone, plain training is that control already.
+    retrains = any(part.retrains_head() for trials in strategies.values() for part in trials[0].parts)
+    if retrains and experiment.training.mode == "finetune":
+        strategies.setdefault(RetrainHead.name, (ImbalanceStrategy((RetrainHead(),)),) * count)
+    return strategies
 
-    # With a frozen backbone, `none` is that control already.
-    retrains = any(part.retrains_head() for contender in contenders for part in contender.trials[0].parts)
-    if retrains and experiment.training.mode == "finetune" and RetrainHead.name not in recipes:
-        contenders.append(Contender(RetrainHead.name, (Strategy((RetrainHead(),)),) * trials))
-    return contenders
+
+def is_optional(name: str, experiment: Experiment) -> bool:
+    """Nobody asked for it by name, so it is skipped where it does not apply."""
+    return name in _added_by_all(experiment) or (name == "fn_penalty" and experiment.strategies == FIRST_STRATEGIES)
+
+
+def _added_by_all(experiment: Experiment) -> list[str]:
+    named = {name_and_options(entry)[0] for entry in experiment.strategies}
+    return [name for name in PARTS if "all" in named and name not in {*named, RetrainHead.name}]
 
 
 def _distinct_names(entries: list[Entry]) -> list[str]:
@@ -83,24 +79,23 @@ def _part_entries(entry: Entry) -> list[Entry]:
         raise DrLabError(f"strategies: {name}: {error}") from None
 
 
-def _grid(entries: list[Entry], with_defaults: bool) -> list[Strategy]:
-    """Every setting of the options written as `{try: [...]}`, and if asked, of each part's own search."""
+def _grid(entries: list[Entry], with_defaults: bool) -> list[ImbalanceStrategy]:
+    """Every combination of the options written as `{try: [...]}`, and if asked, of each part's `search`."""
     axes: dict[tuple[int, str], list[Any]] = {}
-    for place, (name, options) in enumerate(entries):
+    for index, (name, options) in enumerate(entries):
         for key, values in (PARTS[name].search if with_defaults and name in PARTS else {}).items():
-            axes[place, key] = list(values)
+            axes[index, key] = list(values)
         for key, value in options.items():
-            axes[place, key] = as_list(value["try"]) if isinstance(value, dict) and "try" in value else [value]
-    if not 0 < math.prod(map(len, axes.values())) <= MAX_GRID:
+            axes[index, key] = as_list(value["try"]) if isinstance(value, dict) and "try" in value else [value]
+    if not 0 < grid_size(axes) <= MAX_GRID:
         raise DrLabError(f"strategies: {entries[0][0]}: `try` must give 1 to {MAX_GRID} settings.")
     grid = []
-    for values in itertools.product(*axes.values()):
-        setting = dict(zip(axes, values, strict=True))
+    for number in range(grid_size(axes)):
+        point = grid_point(axes, number)
         chosen = [
-            {name: {key: v for (at, key), v in setting.items() if at == place}}
-            for place, (name, _) in enumerate(entries)
+            {name: {key: v for (at, key), v in point.items() if at == index}} for index, (name, _) in enumerate(entries)
         ]
-        grid.append(Strategy(parts_of(chosen)))
+        grid.append(ImbalanceStrategy(parts_of(chosen)))
         if conflict := grid[-1].conflict():
             raise DrLabError(f"strategies: {conflict}. Remove one of them.")
     return grid

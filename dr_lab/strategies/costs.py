@@ -19,7 +19,7 @@ def effective_number_weights(counts: np.ndarray, beta: float) -> np.ndarray:
 
 @register("class_weights")
 class ClassWeights(Cost):
-    """Weighs each class by the inverse of its size."""
+    """Weights each class by the inverse of its size."""
 
     power: float = Field(1, ge=0)
     search = {"power": (1, 0.5, 0.75)}
@@ -30,7 +30,7 @@ class ClassWeights(Cost):
 
 @register("class_balanced")
 class ClassBalanced(Cost):
-    """Weighs each class by the inverse of its effective number of samples."""
+    """Weights each class by the inverse of its effective number of samples."""
 
     beta: float = Field(0.999, ge=0, lt=1)
     search = {"beta": (0.999, 0.9999, 0.99)}
@@ -50,7 +50,7 @@ class FalseNegativePenalty(Cost):
         return None if rows.classes.positive else "it needs to know the diseased classes (data.positive)"
 
     def adjust(self, losses: Tensor, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
-        # Only leaving the positive set is a miss; taking one positive grade for another is not.
+        # Only leaving the positive classes is a miss; taking one positive grade for another is not.
         is_positive = context.classes.is_positive
         missed = -logits.log_softmax(1)[:, np.flatnonzero(is_positive).tolist()].logsumexp(1)
         extra = (self.cost - 1) * is_positive

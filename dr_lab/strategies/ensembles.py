@@ -48,10 +48,8 @@ class TwoStage(Ensemble):
         return None if self.healthy_class(rows.classes) else "name the class without disease in `healthy`"
 
     def members(self, classes: Classes) -> list[Member]:
-        healthy = classes.names.index(str(self.healthy_class(classes)))
-        screening, grading = classes.stages(healthy)
-        is_ill = np.arange(len(classes)) != healthy
+        screening, grading = classes.cascade_stages(classes.names.index(str(self.healthy_class(classes))))
         return [
-            Member(parts_of(self.first, "two_stage: first"), screening, is_ill.astype(int)),
-            Member(parts_of(self.second, "two_stage: second"), grading, np.where(is_ill, is_ill.cumsum() - 1, -1)),
+            Member(parts_of(self.first, "two_stage: first"), *screening),
+            Member(parts_of(self.second, "two_stage: second"), *grading),
         ]

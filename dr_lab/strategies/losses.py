@@ -18,7 +18,7 @@ COSINE_SCALE = 30.0
 
 @register("focal")
 class Focal(Loss):
-    """Turns down the loss of rows that are already right."""
+    """Lowers the loss of images that are already right."""
 
     gamma: float = Field(2, ge=0)
     search = {"gamma": (2, 1, 0.5, 5)}

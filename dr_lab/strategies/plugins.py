@@ -59,8 +59,8 @@ def load_plugin(plugin: str) -> None:
     except DrLabError:
         raise
     except Exception as error:  # the user's own code
-        mend = f". For the file, write {plugin}.py" if Path(f"{plugin}.py").is_file() else ""
-        raise DrLabError(f"plugins: {plugin} cannot be loaded: {type(error).__name__}: {error}{mend}") from None
+        fix = f". For the file, write {plugin}.py" if Path(f"{plugin}.py").is_file() else ""
+        raise DrLabError(f"plugins: {plugin} cannot be loaded: {type(error).__name__}: {error}{fix}") from None
 
 
 def module_version(name: str) -> str:

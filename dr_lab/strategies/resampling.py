@@ -16,7 +16,7 @@ def _resample(sampler: Any, features: np.ndarray, labels: np.ndarray, seed: int)
         # Floats only: on integers, SMOTE's differences wrap around.
         return sampler.fit_resample(features.astype(np.float32), labels)
     except (ValueError, RuntimeError) as error:
-        raise DrLabError(f"{type(sampler).__name__} cannot resample these rows: {error}") from None
+        raise DrLabError(f"{type(sampler).__name__} cannot resample these images: {error}") from None
 
 
 def _too_few(rows: Rows, neighbours: int) -> str | None:
@@ -25,8 +25,8 @@ def _too_few(rows: Rows, neighbours: int) -> str | None:
         for name, count in zip(rows.classes.names, rows.counts, strict=True)
         if count <= neighbours and count < rows.counts.max()
     ]
-    mend = "lower its number of neighbours, or merge classes"
-    return f"it needs {neighbours + 1} training images of a class, and {', '.join(small)}; {mend}" if small else None
+    fix = "lower its number of neighbours, or merge classes"
+    return f"it needs {neighbours + 1} training images of a class, and {', '.join(small)}; {fix}" if small else None
 
 
 @register("smote")

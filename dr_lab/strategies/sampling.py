@@ -1,8 +1,8 @@
-"""Strategies that draw the real rows more or less often."""
+"""Strategies that draw the real images more or less often."""
 
 import numpy as np
 
-from dr_lab.data.sampler import Draw
+from dr_lab.data.draws import Draw
 from dr_lab.strategies.parts import Retraining, Rows, Sampling, register
 
 
@@ -31,7 +31,7 @@ class Undersample(Sampling):
 
 @register("oversample")
 class Oversample(Sampling):
-    """Repeats the rows of every class up to the largest."""
+    """Repeats the images of every class up to the largest."""
 
     def draw(self, rows: Rows, once: np.random.Generator, fresh: np.random.Generator) -> Draw:
         return Draw.of(np.concatenate([evenly(members, rows.counts.max(), fresh) for members in rows.by_class()]))
@@ -58,7 +58,7 @@ class BalancedBatches(Sampling):
 
 @register("stratified_batches")
 class StratifiedBatches(Sampling):
-    """Gives the classes their own shares of every batch."""
+    """Gives the classes their natural shares of every batch."""
 
     raises_recall = False
 

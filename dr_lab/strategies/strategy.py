@@ -9,7 +9,7 @@ import numpy as np
 
 from dr_lab.base.errors import DrLabError, suggestion
 from dr_lab.config.section import Named, name_and_options, validated
-from dr_lab.data.sampler import Draw
+from dr_lab.data.draws import Draw
 from dr_lab.strategies import parts as kinds
 from dr_lab.strategies.parts import PARTS, Context, Part, Rows
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Kind = TypeVar("Kind", bound=Part)
 _ONE_EACH: dict[Any, str] = {
-    kinds.Sampling | kinds.Resampling: "choose the rows",
+    kinds.Sampling | kinds.Resampling: "choose the images",
     kinds.Mixing: "mix the batch",
     kinds.Loss: "set the loss",
     kinds.Start: "set the start",
@@ -28,7 +28,7 @@ _ONE_EACH: dict[Any, str] = {
 
 
 @dataclass(frozen=True)
-class Strategy:
+class ImbalanceStrategy:
     parts: tuple[Part, ...] = ()
 
     def all(self, kind: type[Kind]) -> list[Kind]:
@@ -37,12 +37,17 @@ class Strategy:
     def one(self, kind: type[Kind]) -> Kind | None:
         return next(iter(self.all(kind)), None)
 
-    def without(self, *dropped: type[Part]) -> Strategy:
-        return Strategy(tuple(part for part in self.parts if not isinstance(part, dropped)))
+    def without(self, *dropped: type[Part]) -> ImbalanceStrategy:
+        return ImbalanceStrategy(tuple(part for part in self.parts if not isinstance(part, dropped)))
 
     @property
     def options(self) -> list[Any]:
         return [(part.name, part) for part in self.parts]
+
+    @property
+    def entries(self) -> list[Named]:
+        """As an experiment file would name the parts."""
+        return [{part.name: part.model_dump(mode="json")} for part in self.parts]
 
     @property
     def code_version(self) -> list[Any]:
@@ -51,7 +56,8 @@ class Strategy:
     def __str__(self) -> str:
         options = ((part.name, part.model_dump(exclude={"augmentation"}, exclude_none=True)) for part in self.parts)
         return " + ".join(
-            f"{name}({', '.join(f'{k}={v}' for k, v in own.items())})" if own else name for name, own in options
+            f"{name}({', '.join(f'{k}={v}' for k, v in values.items())})" if values else name
+            for name, values in options
         )
 
     @property
@@ -65,9 +71,9 @@ class Strategy:
         return sampling.copy_augmentation() if sampling else []
 
     def conflict(self) -> str | None:
-        for kind, job in _ONE_EACH.items():
+        for kind, role in _ONE_EACH.items():
             if len(rivals := self.all(kind)) > 1:
-                return f"{rivals[0].name} and {rivals[1].name} both {job}"
+                return f"{rivals[0].name} and {rivals[1].name} both {role}"
         for part in self.parts:
             if part.needs_linear_output and self.output != "linear":
                 return f"{part.name} needs a plain linear output layer, and another part replaces that"

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from dr_lab.config.section import Many
-from dr_lab.data.splits import deal
+from dr_lab.data.splits import stratified_group_split
 from dr_lab.strategies.parts import Refit, Rows, Weights, register
 
 MAX_ROWS = 30_000  # the kernel matrix grows with the square: 3.6 GB here
@@ -16,7 +16,7 @@ Positive = Annotated[float, Field(gt=0)]
 
 @register("svm")
 class Svm(Refit):
-    """An RBF SVM for each class against the rest, tuned and calibrated inside the training rows."""
+    """An RBF SVM for each class against the rest, tuned and calibrated inside the training images."""
 
     c: Many[Positive] = Field([1, 10], min_length=1)
     gamma: Many[Positive] = Field([0.3, 1], min_length=1)  # over the number of features
@@ -27,7 +27,7 @@ class Svm(Refit):
         if len(rows.labels) > MAX_ROWS:
             return f"it takes at most {MAX_ROWS:,} training images; use another strategy, or part of the data"
         if min(len(set(rows.groups[members])) for members in rows.by_class()) < 2:
-            return "its own search needs 2 training patients of each class"
+            return "its search needs 2 training patients of each class"
         return None
 
     def fit(self, features: np.ndarray, rows: Rows, seed: int) -> Weights:
@@ -35,15 +35,15 @@ class Svm(Refit):
         from sklearn.metrics import log_loss
         from sklearn.metrics.pairwise import rbf_kernel
 
-        fold_of = deal(rows.labels, rows.groups, [1] * self.folds, np.random.default_rng(seed))
+        fold_of = stratified_group_split(rows.labels, rows.groups, [1] * self.folds, np.random.default_rng(seed))
         trials: list[tuple[float, float, float, Any]] = []
         for gamma in (gamma / features.shape[1] for gamma in self.gamma):
             kernel = rbf_kernel(features, gamma=gamma)
             margins = np.zeros((len(self.c), len(features), len(rows.classes)))
-            for (place, c), fold in itertools.product(enumerate(self.c), range(self.folds)):
+            for (index, c), fold in itertools.product(enumerate(self.c), range(self.folds)):
                 inside, outside = fold_of != fold, fold_of == fold
                 duals, intercepts = _machines(kernel[np.ix_(inside, inside)], rows.labels[inside], len(rows.classes), c)
-                margins[place, outside] = kernel[np.ix_(outside, inside)] @ duals + intercepts
+                margins[index, outside] = kernel[np.ix_(outside, inside)] @ duals + intercepts
             for c, unseen in zip(self.c, margins, strict=True):
                 link = LogisticRegression(max_iter=1000).fit(unseen, rows.labels)
                 trials.append((log_loss(rows.labels, link.predict_proba(unseen)), gamma, c, link))

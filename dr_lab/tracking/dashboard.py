@@ -11,7 +11,7 @@ def workspace(experiment: Experiment, entity: str) -> Any:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as ws
 
-    # A run's own settings list its classes, and its positive set if it has one.
+    # A run's settings list its classes, and its positive classes if it has any.
     macro = "macro_" if experiment.data.classes and not experiment.data.positive else ""
     shown = "kappa", "auc", f"{macro}sensitivity", f"{macro}ppv"
 
@@ -22,13 +22,13 @@ def workspace(experiment: Experiment, entity: str) -> Any:
         "Verdicts": [panels.WeavePanelSummaryTable(table_name=name) for name in ("verdicts", "comparison")],
         "Held out, tuned": bars("tuned"),
         "Held out, argmax": bars("argmax"),
-        "Inner validation": [panels.LinePlot(title=name, x="epoch", y=[f"val/{name}"]) for name in shown],
+        "Validation": [panels.LinePlot(title=name, x="epoch", y=[f"val/{name}"]) for name in shown],
     }
     return ws.Workspace(
         entity=entity,
         project=experiment.wandb.project,
         name=f"dr-lab: {experiment.name}",
-        sections=[ws.Section(name=name, panels=own, is_open=True) for name, own in sections.items()],
+        sections=[ws.Section(name=name, panels=plots, is_open=True) for name, plots in sections.items()],
         runset_settings=ws.RunsetSettings(
             filters=[ws.Config("experiment") == experiment.name], groupby=[ws.Config("backbone"), ws.Config("strategy")]
         ),

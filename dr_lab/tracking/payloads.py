@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from dr_lab.analysis.decisions import decide
-from dr_lab.analysis.metrics import Metrics, confusions
+from dr_lab.analysis.formulas import confusion_matrices
+from dr_lab.analysis.metrics import Metrics
 from dr_lab.config.experiment import Experiment
 
 HEADLINE = ("kappa", "auc", "sensitivity", "specificity", "ppv", "npv", "f1", "mcc", "accuracy", "balanced_accuracy")
@@ -31,7 +32,7 @@ def held_out(labels: np.ndarray, probabilities: np.ndarray, rule: np.ndarray, me
         values = metrics.of(labels, probabilities, decided, wanted)
         logged |= {f"held_out/{decision}/{name}": value for name, value in values.items()}
 
-    counts = confusions(labels, tuned, len(classes))[0]
+    counts = confusion_matrices(labels, tuned, len(classes))[0]
     cells = [
         [true, said, int(counts[i, j])] for i, true in enumerate(classes.names) for j, said in enumerate(classes.names)
     ]

@@ -13,12 +13,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.console import say
 from dr_lab.base.keys import key_of
 from dr_lab.config.experiment import Experiment
 from dr_lab.run_folder.folder import RunFolder
-from dr_lab.run_folder.records import Place
+from dr_lab.run_folder.records import CellId
 from dr_lab.tracking import payloads
 
 SECONDS_OF_PATIENCE = 20
@@ -83,7 +83,7 @@ class Tracker:
 
     @cached_property
     def mode(self) -> str:
-        return settled_mode(self.experiment.wandb.mode) if team.launched_rank() == 0 else "disabled"
+        return settled_mode(self.experiment.wandb.mode) if distributed.launched_rank() == 0 else "disabled"
 
     def __enter__(self) -> Self:
         return self
@@ -91,9 +91,9 @@ class Tracker:
     def __exit__(self, kind: object, *_: object) -> None:
         self._threads.shutdown(wait=kind is None, cancel_futures=kind is not None)
 
-    def cell(self, place: Place, key: str, experiment: Experiment) -> contextlib.AbstractContextManager[Run]:
-        config = place.model_dump() | payloads.settings(experiment)
-        return self._run(str(place), "cell", key_of(place, key), config)
+    def cell(self, cell_id: CellId, key: str, experiment: Experiment) -> contextlib.AbstractContextManager[Run]:
+        config = cell_id.model_dump() | payloads.settings(experiment)
+        return self._run(str(cell_id), "cell", key_of(cell_id, key), config)
 
     def summary(self, summary: pd.DataFrame, verdicts: pd.DataFrame, experiment: Experiment, key: str) -> None:
         with self._run("summary", "summary", key, payloads.settings(experiment)) as run:
@@ -142,8 +142,8 @@ class Tracker:
         def start() -> Any:
             limits = {"init_timeout": SECONDS_OF_PATIENCE, "finish_timeout": 3 * SECONDS_OF_PATIENCE}
             settings = wandb.Settings(**PRIVATE, **limits, finish_timeout_raises=True)
-            place: Any = {"mode": self.mode, "resume": "allow" if self.mode == "online" else None}
-            return wandb.init(dir=self.folder.path, reinit="create_new", settings=settings, **place, **options)
+            connection: Any = {"mode": self.mode, "resume": "allow" if self.mode == "online" else None}
+            return wandb.init(dir=self.folder.path, reinit="create_new", settings=settings, **connection, **options)
 
         with self._starting:
             try:

@@ -1,1 +1,1 @@
-"""Trains cells: from a job to a saved model and its probabilities."""
+"""Trains cells: from a fit task to a saved model and its probabilities."""

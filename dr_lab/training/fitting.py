@@ -1,185 +1,193 @@
-"""Fits a job: trains what no other job has trained yet, and gives the finished model."""
+"""Fits a task: trains what no other task has trained yet, and gives the finished model."""
 
 import contextlib
 import shutil
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.cache import cached
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import atomic
 from dr_lab.base.keys import key_of
 from dr_lab.base.versions import installed_packages
+from dr_lab.data.datamodule import DataModule
 from dr_lab.models.backbones import fetch_weights, save_weights
-from dr_lab.models.features import Augmented, Banks, FeatureBank
+from dr_lab.models.features import FeatureCache, View
 from dr_lab.models.hardware import CPU, Hardware, one_thread
-from dr_lab.models.heads import Head, standardisation
-from dr_lab.models.inference import probabilities
-from dr_lab.models.spec import Joined, Model, Network
-from dr_lab.planning.jobs import Job
-from dr_lab.planning.setting import Setting
+from dr_lab.models.heads import ClassificationHead, standardisation
+from dr_lab.models.module import Classifier
+from dr_lab.models.predictor import predict_from_cache
+from dr_lab.models.spec import Combination, Model, Network
+from dr_lab.planning.backbone_setup import BackboneSetup
+from dr_lab.planning.fit_task import FitTask
 from dr_lab.run_folder.folder import RunFolder
-from dr_lab.run_folder.records import Fit, WeightsRecord
-from dr_lab.strategies import Context, Correction, Ensemble, Refit, Retraining, Sampling, Strategy
-from dr_lab.training import assembly
+from dr_lab.run_folder.records import FitRecord, WeightsRecord
+from dr_lab.strategies import Context, Correction, Ensemble, ImbalanceStrategy, Refit, Retraining, Sampling
+from dr_lab.training import modules
 from dr_lab.training.trainer import OnEpoch, train
 
 OnFitEpoch = Callable[[str, dict[str, Any]], None]
 
 
-def published_weights(setting: Setting) -> Path:
+def published_weights(setup: BackboneSetup) -> Path:
     """In the cache, so that a compute node without internet finds them."""
-    fetch = partial(fetch_weights, setting.spec, setting.backbone.weights)
-    return cached("backbones", f"{setting.published_key}.safetensors", fetch)
+    fetch = partial(fetch_weights, setup.spec, setup.backbone.weights)
+    return cached("backbones", f"{setup.published_key}.safetensors", fetch)
 
 
 class Fitter:
-    def __init__(self, setting: Setting, folder: RunFolder, hardware: Hardware) -> None:
-        self.setting, self.folder, self.hardware = setting, folder, hardware.suited_to(setting.spec)
-        self._banks = Banks(folder.weights, hardware)
+    def __init__(self, setup: BackboneSetup, folder: RunFolder, hardware: Hardware) -> None:
+        self.setup, self.folder, self.hardware = setup, folder, hardware.suited_to(setup.spec)
+        # By a backbone's key. Only the latest is kept, since each may hold a network.
+        self.features = lru_cache(1)(lambda key: FeatureCache(setup.spec, folder.weights(key), setup.images, hardware))
 
-    def bank(self, key: str) -> FeatureBank:
-        return self._banks.of(self.setting.spec, key, self.setting.images)
-
-    def probabilities(self, model: Model, rows: np.ndarray) -> np.ndarray:
-        return probabilities(model, rows, lambda network: self.bank(network.backbone), self.folder.weights)
+    def probabilities(self, model: Model, indices: np.ndarray) -> np.ndarray:
+        return predict_from_cache(model, indices, lambda network: self.features(network.backbone), self.folder.weights)
 
     def start(self) -> Path | None:
-        """The weights that a cell starts from; None if they are to be random, from the cell's own seed."""
-        setting, folder, key = self.setting, self.folder, self.setting.start_key
-        if setting.pretraining:
+        """The weights that a cell starts from; None if they are to be random, from the cell's seed."""
+        setup, folder, key = self.setup, self.folder, self.setup.start_key
+        if setup.pretraining:
             self.pretraining()
-        elif setting.finetunes:
-            return None if setting.spec.weights == "random" else published_weights(setting)
-        elif not folder.weights_record(key):  # a frozen backbone is part of the saved model
-            with team.alone(folder.work("locks", key)):
+        elif setup.finetunes:
+            return None if setup.spec.weights == "random" else published_weights(setup)
+        elif not folder.weights_record(key):  # a frozen backbone belongs to the saved model
+            with FileLock(folder.work("locks", key)):
                 if not folder.weights_record(key):
-                    with atomic(folder.weights(key)) as copy:
-                        shutil.copyfile(published_weights(setting), copy)
+                    with atomic(folder.weights(key)) as partial_file:
+                        shutil.copyfile(published_weights(setup), partial_file)
                     folder.finish_weights(key, WeightsRecord(files=folder.checksums([folder.weights(key)])))
         return folder.weights(key)
 
-    def pretraining(self) -> Fit | None:
-        if not (job := self.setting.pretraining):
+    def pretraining(self) -> FitRecord | None:
+        if not (task := self.setup.pretraining):
             return None
-        return Fitter(self.setting.before_pretraining, self.folder, self.hardware).network(job, lambda _: None)
+        return Fitter(self.setup.before_pretraining, self.folder, self.hardware).network(task, lambda _: None)
 
-    def share_features(self, jobs: list[Job], scored: np.ndarray) -> None:
+    def share_features(self, tasks: list[FitTask], scored: np.ndarray) -> None:
         """Computes a frozen backbone's features ahead of the cells, so that their time left is a fair guess."""
         self.start()
-        if self.setting.finetunes:
+        if self.setup.finetunes:
             return
-        bank = self.bank(self.setting.start_key)
-        for flip in ("", *self.setting.experiment.inference.flips):
-            bank.ensure(scored, flip)
-        # One job for each way of drawing from each set of rows tells all that any job will need.
-        leaves = {key_of(x.train, x.rows.labels, Strategy(tuple(x.strategy.all(Sampling))).options): x for x in jobs}
-        wanted: dict[str, tuple[Augmented, list[np.ndarray]]] = {}
+        cache = self.features(self.setup.start_key)
+        for flip in ("", *self.setup.experiment.inference.flips):
+            cache.ensure(scored, flip)
+        # One task for each way of drawing from each training set tells all that any task will need.
+        leaves = {
+            key_of(x.train, x.rows.labels, ImbalanceStrategy(tuple(x.strategy.all(Sampling))).options): x for x in tasks
+        }
+        wanted: dict[str, tuple[View, list[np.ndarray]]] = {}
         for leaf in leaves.values():
-            with contextlib.suppress(DrLabError):  # a strategy that cannot draw fails in its own cells
-                for view, pairs in assembly.drawable_views(self.setting, leaf):
+            with contextlib.suppress(DrLabError):  # a strategy that cannot draw fails in its cells
+                for view, pairs in modules.drawable_views(self.setup, leaf):
                     wanted.setdefault(view.name, (view, []))[1].append(pairs)
-        for view, parts in wanted.values():
-            bank.slots(view, *np.hstack(parts))
+        for view, each in wanted.values():
+            cache.slots(view, *np.hstack(each))
 
-    def fit(self, job: Job, on_epoch: OnFitEpoch, name: str = "") -> tuple[Model, list[Fit]]:
-        if ensemble := job.strategy.one(Ensemble):
-            fitted = [self.fit(member, on_epoch, f"{name} model {n}") for n, member in enumerate(job.members, 1)]
-            joined = Joined(
+    def fit(self, task: FitTask, on_epoch: OnFitEpoch, name: str = "") -> tuple[Model, list[FitRecord]]:
+        if ensemble := task.strategy.one(Ensemble):
+            fitted = [self.fit(member, on_epoch, f"{name} model {n}") for n, member in enumerate(task.members, 1)]
+            combined = Combination(
                 how=ensemble.join,
                 members=[model for model, _ in fitted],
-                columns=[member.relabel.tolist() for member in ensemble.members(job.classes)],
+                columns=[member.relabel.tolist() for member in ensemble.members(task.classes)],
                 weights=[1 / len(fitted)] * len(fitted),
             )
-            return joined, [fit for _, fits in fitted for fit in fits]
+            return combined, [fit for _, fits in fitted for fit in fits]
 
-        setting, fits = self.setting, {}
-        if setting.finetunes:
-            fits[name] = self.network(job, partial(on_epoch, name.strip()))
+        setup, fits = self.setup, {}
+        if setup.finetunes:
+            fits[name] = self.network(task, partial(on_epoch, name.strip()))
             name += " head"
         else:
             self.start()
-        backbone = setting.network_key(job) if setting.finetunes else setting.start_key
-        head = setting.head_key(job)
-        if not setting.finetunes or job.strategy.one(Retraining):
-            fit_head = partial(self._head, setting.head_job(job), self.bank(backbone), head)
+        backbone = setup.network_key(task) if setup.finetunes else setup.start_key
+        head = setup.head_key(task)
+        if not setup.finetunes or task.strategy.one(Retraining):
+            fit_head = partial(self._head, setup.head_task(task), self.features(backbone), head)
             fits[name] = self._once(head, backbone, fit_head, partial(on_epoch, name.strip()))
-        experiment = setting.experiment
+        experiment = setup.experiment
         network = Network(
-            spec=setting.spec,
+            spec=setup.spec,
             backbone=backbone,
-            head=self._corrected(job, head, list(fits.values())[-1]),
+            head=self._corrected(task, head, list(fits.values())[-1]),
             preprocess=experiment.preprocess,
             inference=experiment.inference,
         )
         return network, [fit.model_copy(update={"name": name.strip()}) for name, fit in fits.items()]
 
-    def network(self, job: Job, on_epoch: OnEpoch) -> Fit:
-        key = self.setting.network_key(job)
-        head = self.setting.head_key(self.setting.network_job(job))
+    def network(self, task: FitTask, on_epoch: OnEpoch) -> FitRecord:
+        key = self.setup.network_key(task)
+        head = self.setup.head_key(self.setup.network_task(task))
 
-        def fit(checkpoint: Path, on_epoch: OnEpoch) -> Fit:
-            self._banks.release()
-            parts = assembly.whole_network(self.setting, self.setting.network_job(job), self.start(), self.hardware)
-            done = self._train(parts, self.hardware, checkpoint, on_epoch)
-            if team.leads() and parts.module.encoder:
-                save_weights(parts.module.encoder.network, self.folder.weights(key))
-                parts.module.head.save(self.folder.weights(head))
+        def fit(checkpoint: Path, on_epoch: OnEpoch) -> FitRecord:
+            self.features.cache_clear()
+            module, data = modules.for_finetuning(
+                self.setup, self.setup.network_task(task), self.start(), self.hardware
+            )
+            done = _train(module, data, self.hardware, checkpoint, on_epoch)
+            if distributed.is_rank_zero() and module.encoder:
+                save_weights(module.encoder.network, self.folder.weights(key))
+                module.head.save(self.folder.weights(head))
             return done
 
         return self._once(key, head, fit, on_epoch)
 
-    def _head(self, job: Job, bank: FeatureBank, key: str, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
-        if refit := job.strategy.one(Refit):
-            started, features = time.monotonic(), bank.of(job.train)
+    def _head(self, task: FitTask, cache: FeatureCache, key: str, checkpoint: Path, on_epoch: OnEpoch) -> FitRecord:
+        if refit := task.strategy.one(Refit):
+            started, features = time.monotonic(), cache.of(task.train)
             centre, scale = standardisation(features)
-            weights = {"centre": centre, "scale": scale, "offset": np.zeros(len(job.classes))}
-            head = Head.of(weights | refit.fit((features - centre) * scale, job.rows, job.seed), "kernel")
-            seconds, drawn = time.monotonic() - started, job.rows.counts.tolist()
-            done = Fit(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
+            weights = {"centre": centre, "scale": scale, "offset": np.zeros(len(task.classes))}
+            head = ClassificationHead.of(
+                weights | refit.fit((features - centre) * scale, task.rows, task.seed), "kernel"
+            )
+            seconds, drawn = time.monotonic() - started, task.rows.counts.tolist()
+            done = FitRecord(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
             done.packages = installed_packages()
         else:
-            parts = assembly.head_alone(self.setting, job, bank)
+            module, data = modules.for_head(self.setup, task, cache)
             # A head's steps are too small to gain from a GPU or from threads.
             with one_thread():
-                head, done = parts.module.head, self._train(parts, CPU, checkpoint, on_epoch)
-        if team.leads():
+                head, done = module.head, _train(module, data, CPU, checkpoint, on_epoch)
+        if distributed.is_rank_zero():
             head.save(self.folder.weights(key))
         return done
 
-    def _train(self, parts: assembly.Assembly, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
-        done = train(parts.module, parts.data, hardware, checkpoint, on_epoch)
-        return done.model_copy(update={"drawn": parts.module.context.counts.tolist(), "copies": parts.copies})
-
-    def _once(self, key: str, partner: str, fit: Callable[[Path, OnEpoch], Fit], on_epoch: OnEpoch) -> Fit:
+    def _once(self, key: str, partner: str, fit: Callable[[Path, OnEpoch], FitRecord], on_epoch: OnEpoch) -> FitRecord:
         """`partner` is the key of the head or backbone without which these weights mean nothing."""
         folder, checkpoint = self.folder, self.folder.work("training", key, "last.ckpt")
-        with team.claim(folder.work("locks", key)):
-            if (record := team.agree(folder.weights_record(key))) and (done := record.fit):
+        with distributed.lock(folder.work("locks", key)):
+            if (record := distributed.broadcast(folder.weights_record(key))) and (done := record.fit):
                 for values in done.history:
                     on_epoch(values)
             else:
                 done = fit(checkpoint, on_epoch)
-                if team.leads():
+                if distributed.is_rank_zero():
                     files = folder.checksums(map(folder.weights, (key, partner)))
                     folder.finish_weights(key, WeightsRecord(files=files, fit=done))
-            team.wait()
+            distributed.barrier()
             shutil.rmtree(checkpoint.parent, ignore_errors=True)
         return done
 
-    def _corrected(self, job: Job, key: str, fit: Fit) -> str:
-        if not (corrections := job.strategy.all(Correction)):
+    def _corrected(self, task: FitTask, key: str, fit: FitRecord) -> str:
+        if not (corrections := task.strategy.all(Correction)):
             return key
-        head = Head.load(self.folder.weights(key))
+        head = ClassificationHead.load(self.folder.weights(key))
         weights = head.weights()
         for correction in corrections:
-            weights = correction.correct(weights, Context(np.array(fit.drawn), job.classes))
-        key = key_of(key, job.strategy.options, job.strategy.code_version)
-        Head.of(weights, head.kind).save(self.folder.weights(key))
+            weights = correction.correct(weights, Context(np.array(fit.drawn), task.classes))
+        key = key_of(key, task.strategy.options, task.strategy.code_version)
+        ClassificationHead.of(weights, head.kind).save(self.folder.weights(key))
         return key
+
+
+def _train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> FitRecord:
+    done = train(module, data, hardware, checkpoint, on_epoch)
+    return done.model_copy(update={"drawn": module.context.counts.tolist(), "copies": data.synthetic_count})

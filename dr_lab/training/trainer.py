@@ -7,8 +7,8 @@ import signal
 import time
 import warnings
 import zipfile
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +17,19 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
-from dr_lab.analysis.metrics import direction
-from dr_lab.base import team
+from dr_lab.analysis.registry import metric_of
+from dr_lab.base import distributed
 from dr_lab.base.console import progress, say
 from dr_lab.base.files import atomic
 from dr_lab.base.versions import all_packages, installed_packages
 from dr_lab.data.datamodule import DataModule
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.module import Classifier
-from dr_lab.run_folder.records import Fit
+from dr_lab.run_folder.records import FitRecord
 
 # A head's epoch takes less time than writing its checkpoint would.
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
 OnEpoch = Callable[[dict[str, Any]], None]
-
-for _library in ("pytorch_lightning", "lightning_fabric"):
-    logging.getLogger(_library).setLevel(logging.ERROR)
 
 
 class KeepBest(Callback):
@@ -64,9 +61,9 @@ class KeepBest(Callback):
         state["history"].append({"epoch": epoch + 1} | values)
         self.on_epoch(state["history"][-1])
 
-        starts_at = max([schedule.settling, *(part.starts_at() for part in self.module.imbalance_strategy.parts)])
+        starts_at = max([schedule.burn_in, *(part.starts_at() for part in self.module.imbalance_strategy.parts)])
         first_eligible = math.floor(starts_at * schedule.epochs + 1e-9)
-        value = direction(schedule.stop_metric) * values[schedule.stop_metric]
+        value = metric_of(schedule.stop_metric).sign * values[schedule.stop_metric]
         # Log loss settles ties, which are the rule once an easy validation set is ranked perfectly.
         rank = [
             epoch % schedule.epochs >= first_eligible,
@@ -85,25 +82,26 @@ class KeepBest(Callback):
         state["seconds"] += now - self._last_timed
         self._last_timed = now
         is_last = trainer.should_stop or epoch + 1 == trainer.max_epochs
-        if not is_last and team.agree(now - self._last_saved > SECONDS_BETWEEN_CHECKPOINTS):
-            # Every rank must ask for it, and only the leader writes.
-            with atomic(self.checkpoint) if team.leads() else nullcontext(self.checkpoint) as path:
+        if not is_last and distributed.broadcast(now - self._last_saved > SECONDS_BETWEEN_CHECKPOINTS):
+            # Every rank must ask for it, and only rank 0 writes.
+            with atomic(self.checkpoint) if distributed.is_rank_zero() else nullcontext(self.checkpoint) as path:
                 trainer.save_checkpoint(path, weights_only=False)
             self._last_saved = time.monotonic()
 
 
-def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> Fit:
+def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> FitRecord:
     """Leaves the best weights in the module."""
     schedule = module.schedule
     epochs = schedule.epochs * schedule.rounds
     steps = epochs * schedule.steps if module.encoder else 0  # a head is done before a bar could show
-    with progress("Training steps", steps) as advance, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+    with progress("Training steps", steps) as advance, _quiet_lightning():
         keeper = KeepBest(module, checkpoint, on_epoch, advance)
         trainer = _trainer(hardware, epochs, schedule.accumulate, keeper, checkpoint.parent)
         on_interrupt = signal.getsignal(signal.SIGINT)
         try:
-            trainer.fit(module, datamodule=data, ckpt_path=team.agree(_resumable(checkpoint)), weights_only=True)
+            trainer.fit(
+                module, datamodule=data, ckpt_path=distributed.broadcast(_resumable(checkpoint)), weights_only=True
+            )
         except SystemExit:
             if signal.getsignal(signal.SIGINT) == on_interrupt:
                 raise
@@ -112,7 +110,7 @@ def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: 
             raise KeyboardInterrupt from None
     state = keeper.state
     module.load_state_dict(state["weights"])
-    return Fit(
+    return FitRecord(
         history=state["history"],
         kept_epoch=state["epoch"] + 1,
         met_conditions=state["rank"][1],
@@ -121,6 +119,21 @@ def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: 
         schedule=schedule,
         packages=state["packages"],
     )
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Only while dr-lab trains, so that a Trainer of the user's still speaks."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    try:
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _resumable(checkpoint: Path) -> Path | None:
@@ -141,10 +154,10 @@ def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest,
     # Naming the environment keeps Lightning from reading Slurm's variables, and from requeueing.
     placement: dict[str, Any] = {"devices": [hardware.device.index] if hardware.on_gpu else 1}
     placement["plugins"] = [LightningEnvironment()]
-    if team.size() > 1:
-        nodes = len(set(team.gather(os.environ["GROUP_RANK"])))
+    if distributed.world_size() > 1:
+        nodes = len(set(distributed.all_gather(os.environ["GROUP_RANK"])))
         placement = {
-            "devices": team.size() // nodes,
+            "devices": distributed.world_size() // nodes,
             "num_nodes": nodes,
             # Only `features: map` leaves layers of a backbone unused.
             "strategy": DDPStrategy(
@@ -153,7 +166,7 @@ def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest,
             ),
         }
         if hardware.on_gpu:
-            from timm.layers import convert_sync_batchnorm  # torch's own would drop timm's fused activations
+            from timm.layers import convert_sync_batchnorm  # torch's would drop timm's fused activations
 
             convert_sync_batchnorm(keeper.module).train()  # which puts frozen blocks back in evaluation mode
     trainer = Trainer(

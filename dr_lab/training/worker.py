@@ -1,4 +1,4 @@
-"""Trains cells. Any number of workers may share a run folder; each cell is claimed by one."""
+"""Trains cells. Any number of workers may share a run folder; each cell is locked by one."""
 
 import errno
 import os
@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from dr_lab.analysis.decisions import validation_score
-from dr_lab.base import team
+from dr_lab.base import distributed
 from dr_lab.base.checksums import write_record
 from dr_lab.base.console import progress, say
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import atomic, write_text
 from dr_lab.base.versions import all_packages, installed_packages
-from dr_lab.collecting.outcomes import Outcome
+from dr_lab.collecting.cell_results import CellResult
 from dr_lab.config.experiment import HELD_OUT, VALIDATION
 from dr_lab.data.augmentation import Augmenter
 from dr_lab.models.hardware import Hardware
@@ -31,15 +31,15 @@ from dr_lab.training.fitting import Fitter, OnFitEpoch, published_weights
 
 def check_ready(cells: list[Cell]) -> None:
     """The checks that need torch, and the downloads. They come before any training or submission."""
-    for cell in {(cell.place.variant, cell.place.backbone, cell.place.strategy): cell for cell in cells}.values():
-        setting, training = cell.setting, cell.study.experiment.training
-        if setting.spec.weights != "random":
-            published_weights(setting)
-        for job in cell.leaves:
-            Augmenter([*(setting.experiment.augmentation or []), *job.strategy.copy_augmentation], setting.spec.size)
-            schedule = setting.schedule(job, setting.finetunes)
+    for cell in {cell.id.arm: cell for cell in cells}.values():
+        setup, training = cell.setup, cell.variant.experiment.training
+        if setup.spec.weights != "random":
+            published_weights(setup)
+        for task in cell.leaves:
+            Augmenter([*(setup.experiment.augmentation or []), *task.strategy.copy_augmentation], setup.spec.size)
+            schedule = setup.schedule(task, setup.finetunes)
             pieces = training.devices * training.nodes * schedule.accumulate
-            if min(schedule.batch_size, 2 * len(job.validation)) < 2 * pieces:
+            if min(schedule.batch_size, 2 * len(task.validation)) < 2 * pieces:
                 raise DrLabError(
                     f"Each batch is shared among {pieces} devices and accumulated steps, and each needs two images. "
                     "Raise training.batch_size, or lower training.devices or training.accumulate."
@@ -49,17 +49,17 @@ def check_ready(cells: list[Cell]) -> None:
 def work(plan: Plan, cells: list[Cell], shared_only: bool = False) -> None:
     """Runs the cells that are not done. A failure is recorded, and the other cells go on."""
     on_gpu = Hardware.for_training(plan.first.experiment.training).on_gpu
-    if team.launched_size() > 1:
-        team.join(on_gpu)
-    groups = [list(own) for _, own in groupby(cells, lambda cell: (cell.place.variant, cell.place.backbone))]
-    groups = [own for own in groups if _guarded(plan, own, partial(_share, _fitter(plan, own[0]), own))]
+    if distributed.launched_world_size() > 1:
+        distributed.init_process_group(on_gpu)
+    groups = [list(group) for _, group in groupby(cells, lambda cell: (cell.id.variant, cell.id.backbone))]
+    groups = [group for group in groups if _guarded(plan, group, partial(_share, _fitter(plan, group[0]), group))]
     if shared_only:
         return
     taken = []
     with Tracker(plan.experiment, plan.folder) as tracker, progress("Cells", len(cells)) as advance:
-        for own in groups:
-            fitter = _fitter(plan, own[0])
-            for cell in own:
+        for group in groups:
+            fitter = _fitter(plan, group[0])
+            for cell in group:
                 if _attempt(plan, cell, fitter, tracker, blocking=False):
                     advance(1)
                 else:
@@ -70,24 +70,24 @@ def work(plan: Plan, cells: list[Cell], shared_only: bool = False) -> None:
 
 
 def _fitter(plan: Plan, cell: Cell) -> Fitter:
-    return Fitter(cell.setting, plan.folder, Hardware.for_training(cell.study.experiment.training))
+    return Fitter(cell.setup, plan.folder, Hardware.for_training(cell.variant.experiment.training))
 
 
 def _share(fitter: Fitter, cells: list[Cell]) -> None:
     scored = np.concatenate(list(cells[0].scored.values()))
-    fitter.share_features([job for cell in cells for job in cell.leaves], scored)
+    fitter.share_features([task for cell in cells for task in cell.leaves], scored)
 
 
 def _attempt(plan: Plan, cell: Cell, fitter: Fitter, tracker: Tracker, blocking: bool) -> bool:
     """False if another worker has the cell."""
     folder = plan.folder
-    with team.claim(folder.work("locks", cell.key), blocking) as ours:
-        if ours and not team.agree(folder.is_done(cell.key) or folder.failure(cell.key) is not None):
-            with tracker.cell(cell.place, cell.key, cell.study.experiment) as run:
+    with distributed.lock(folder.work("locks", cell.key), blocking) as acquired:
+        if acquired and not distributed.broadcast(folder.is_done(cell.key) or folder.failure(cell.key) is not None):
+            with tracker.cell(cell.id, cell.key, cell.variant.experiment) as run:
                 if _guarded(plan, [cell], partial(_run_cell, cell, fitter, run.log_epoch)):
-                    outcome = Outcome.load(cell, folder)
-                    run.log_held_out(*outcome.on(HELD_OUT), outcome.rule, cell.study.metrics)
-    return ours
+                    result = CellResult.load(cell, folder)
+                    run.log_held_out(*result.on(HELD_OUT), result.tuning.rule, cell.variant.metrics)
+    return acquired
 
 
 def _guarded(plan: Plan, cells: list[Cell], action: Callable[[], None]) -> bool:
@@ -102,8 +102,8 @@ def _guarded(plan: Plan, cells: list[Cell], action: Callable[[], None]) -> bool:
         for cell in cells:
             plan.folder.fail(cell.key, cause, log)
         others = f" and {len(cells) - 1} more" if len(cells) > 1 else ""
-        say(f"Failed: {cells[0].place}{others}: {cause}")
-        if team.size() > 1 and not isinstance(error, DrLabError):  # the other ranks are no longer in step
+        say(f"Failed: {cells[0].id}{others}: {cause}")
+        if distributed.world_size() > 1 and not isinstance(error, DrLabError):  # the other ranks are no longer in step
             raise DrLabError(cause) from None
         return False
     return True
@@ -116,27 +116,27 @@ def _cause(error: Exception) -> str:
 
 
 def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
-    study, jobs, validation = cell.study, cell.jobs, cell.scored[VALIDATION]
-    trials = [fitter.fit(job, on_epoch, f"trial {n}" if len(jobs) > 1 else "") for n, job in enumerate(jobs, 1)]
+    variant, tasks, validation = cell.variant, cell.tasks, cell.scored[VALIDATION]
+    trials = [fitter.fit(task, on_epoch, f"trial {n}" if len(tasks) > 1 else "") for n, task in enumerate(tasks, 1)]
     chosen = 0
     if len(trials) > 1:
         predictions = (fitter.probabilities(model, validation) for model, _ in trials)
-        chosen = int(np.argmax([validation_score(study.labels[validation], p, study.metrics) for p in predictions]))
+        chosen = int(np.argmax([validation_score(variant.labels[validation], p, variant.metrics) for p in predictions]))
     model, fits = trials[chosen]
     probabilities = fitter.probabilities(model, np.concatenate(list(cell.scored.values())))
-    ranks = f"{team.size()} × " if team.size() > 1 else ""
+    ranks = f"{distributed.world_size()} × " if distributed.world_size() > 1 else ""
     pretraining = fitter.pretraining()
     every_fit = [fit for _, fits in trials for fit in fits]
     packages = [installed_packages(), *(fit.packages for fit in (*every_fit, pretraining) if fit)]
-    runtime = _runtime(model, fitter) if "runtime" in study.experiment.evaluation.score else 0
-    if team.leads():
+    runtime = _runtime(model, fitter) if "runtime" in variant.experiment.evaluation.score else 0
+    if distributed.is_rank_zero():
         folder, saved = fitter.folder, fitter.folder.cell(cell.key) / "probabilities.npy"
         with atomic(saved) as path:
             np.save(path, probabilities)
         record = CellRecord(
             model=model,
             fits=fits,
-            settings=str(jobs[chosen].strategy),
+            settings=str(tasks[chosen].strategy),
             seconds=sum(fit.seconds for fit in every_fit),
             runtime=runtime,
             hardware=f"{ranks}{fitter.hardware.name}, {fitter.hardware.precision} precision",
@@ -146,7 +146,7 @@ def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
             files=folder.checksums([saved, *map(folder.weights, weights_in(model))]),
         )
         write_record(saved.with_name("cell.json"), record)
-    team.wait()
+    distributed.barrier()
 
 
 @torch.no_grad()
@@ -154,11 +154,11 @@ def _runtime(model: Model, fitter: Fitter) -> float:
     """The seconds that the model's backbones take for one image, with its flips."""
     seconds = 0.0
     for network in {network.backbone: network for network in networks_in(model)}.values():
-        encoder = fitter.bank(network.backbone).encoder
-        images = torch.from_numpy(fitter.setting.images.batch(np.arange(8))).to(fitter.hardware.device)
+        encoder = fitter.features(network.backbone).encoder
+        images = torch.from_numpy(fitter.setup.images.batch(np.arange(8))).to(fitter.hardware.device)
         with fitter.hardware.autocast():
             encoder(images).cpu()
             started = time.perf_counter()
             encoder(images).cpu()
-        seconds += (time.perf_counter() - started) / len(images) * (1 + len(network.inference.flips))
+        seconds += (time.perf_counter() - started) / len(images) * len(network.flips)
     return seconds

@@ -22,7 +22,7 @@ class Decoded:
 @dataclass(frozen=True)
 class Header:
     patient: str = ""
-    range: Range | None = None  # of a deep image's values
+    range: Range | None = None  # of an image with more than 8 bits
 
 
 def decode(content: bytes, least_side: int | None = None, intensity: Intensity = "per_image") -> Decoded:
@@ -32,7 +32,7 @@ def decode(content: bytes, least_side: int | None = None, intensity: Intensity =
 
 
 def read_header(content: bytes) -> Header:
-    """Only a deep image is decoded for it."""
+    """Only an image with more than 8 bits is decoded for it."""
     patient = ""
     if dicom.is_dicom(content):
         with dicom.opened(content) as file:

@@ -1,4 +1,4 @@
-"""How dr-lab 0.2.0 scaled deep images. The models that it saved were trained on that, and so predict with it."""
+"""How dr-lab 0.2.0 scaled images with more than 8 bits. The models that it saved still predict so."""
 
 from typing import Any
 

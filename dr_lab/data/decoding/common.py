@@ -26,12 +26,12 @@ def is_surely_8_bit(content: bytes) -> bool:
 
 def _deep_jpeg(content: bytes) -> tuple[int, int] | None:
     """The width and height of a lossless JPEG or one with more than 8 bits, which neither Pillow nor OpenCV opens."""
-    place = 2
-    while content.startswith(b"\xff\xd8") and content[place : place + 1] == b"\xff" and place + 9 < len(content):
-        if content[place + 1] in (0xC0, 0xC1, 0xC2, 0xC3):  # the frame's header
-            height, width = (int.from_bytes(content[start : start + 2]) for start in (place + 5, place + 7))
-            return (width, height) if content[place + 4] > 8 or content[place + 1] == 0xC3 else None
-        place += 2 + int.from_bytes(content[place + 2 : place + 4])
+    offset = 2
+    while content.startswith(b"\xff\xd8") and content[offset : offset + 1] == b"\xff" and offset + 9 < len(content):
+        if content[offset + 1] in (0xC0, 0xC1, 0xC2, 0xC3):  # the frame's header
+            height, width = (int.from_bytes(content[start : start + 2]) for start in (offset + 5, offset + 7))
+            return (width, height) if content[offset + 4] > 8 or content[offset + 1] == 0xC3 else None
+        offset += 2 + int.from_bytes(content[offset + 2 : offset + 4])
     return None
 
 

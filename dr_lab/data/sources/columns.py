@@ -11,7 +11,7 @@ from dr_lab.config.data import Data
 from dr_lab.config.section import listed_or_empty
 from dr_lab.data.sources.labels import NO_CLASS, absence_of, findings_in, label_key
 from dr_lab.data.sources.layouts import Layout
-from dr_lab.data.sources.tables import Table, is_image_name, normal_column
+from dr_lab.data.sources.table_files import Table, is_image_name, normal_column
 
 # The second names count only where none of the first is there.
 USUAL_NAMES = {
@@ -112,8 +112,8 @@ def image_columns(table: Table) -> list[str]:
     top = list(islice(table.rows.values(), 20))
     found = [
         name
-        for place, name in enumerate(table.header)
-        if name and (cells := [row[place] for row in top if row[place : place + 1] not in ([], [""])])
+        for index, name in enumerate(table.header)
+        if name and (cells := [row[index] for row in top if row[index : index + 1] not in ([], [""])])
         if all(map(is_image_name, cells))
     ]
     if len(found) == 1 or (len(found) == 2 and _twin(table, found[0]) == found[1]):

@@ -1,4 +1,4 @@
-"""Reads a folder for each class, which may lie under parts, folds or patients, with masks beside the images."""
+"""Reads a folder for each class, which may lie under subsets, folds or patients, with masks beside the images."""
 
 import os
 import re
@@ -9,10 +9,10 @@ import pandas as pd
 
 from dr_lab.base.errors import DrLabError
 from dr_lab.config.data import Data
-from dr_lab.data.files import ImageFiles
+from dr_lab.data.file_metadata import ImageFiles
 from dr_lab.data.sources.image_files import EXCLUDED, bare_id, matching_ids, walk_images
 from dr_lab.data.sources.positive import means_health
-from dr_lab.data.sources.tables import normal
+from dr_lab.data.sources.table_files import normal
 from dr_lab.data.sources.words import ROLES, role_of
 
 MASK, TWIN = "segmentation mask", "identical file in a twin folder"
@@ -28,7 +28,7 @@ File = tuple[str, ...]  # the names in a path
 
 
 def folder_rows(root: Path, data: Data, files: ImageFiles) -> pd.DataFrame:
-    """With image, label, part, where, path, and left_out for a file that is no image of its own."""
+    """With image, label, subset, where, path, and left_out for a file that is no image of its own."""
     for key in ("image", "label", "findings"):
         if getattr(data, key):
             raise DrLabError(f"data.{key} names a column, but {root} has no label table. Set data.labels.")
@@ -50,12 +50,12 @@ def folder_rows(root: Path, data: Data, files: ImageFiles) -> pd.DataFrame:
             f"{root} has neither a known layout nor a folder for each of two or more classes. "
             "Name the label table with data.labels; `dr-lab list` shows the known layouts."
         )
-    parts = {folders: _part(folders, level) for folders in {file[:-1] for file in every}}
-    rows["part"] = [parts[file[:-1]] for file in every]
+    subsets = {folders: _subset(folders, level) for folders in {file[:-1] for file in every}}
+    rows["subset"] = [subsets[file[:-1]] for file in every]
     return rows.assign(where=root.name, path=f"{root}/" + rows.image, left_out=[reasons.get(x, "") for x in every])
 
 
-def _part(folders: File, level: int) -> str:
+def _subset(folders: File, level: int) -> str:
     above, below = folders[:level], folders[level + 1 : level + 2]
     roles = [*map(role_of, above), *(ROLES.get(normal(name), "") for name in below)]
     return next(filter(None, roles[::-1]), "") or next((name for name in above if _FOLD.fullmatch(normal(name))), "")
@@ -99,15 +99,15 @@ def _class_level(files: list[File], root: Path, level: int = 0) -> int:
             below[normal(file[level])].add(normal(file[level + 1]) if len(file) > level + 2 else "")
     names = sorted(below)
     exact, roles = [name for name in names if name in ROLES], list(map(role_of, names))
-    are_parts = all(roles) and (exact == names or len(set(roles)) == len(roles))
-    if exact and not are_parts:
+    are_subsets = all(roles) and (exact == names or len(set(roles)) == len(roles))
+    if exact and not are_subsets:
         raise DrLabError(
             f"{root} has {', '.join(sorted(set(names) - set(exact)))} beside train, val or test folders. "
-            "Set data.images to a folder that holds only classes or only parts, "
+            "Set data.images to a folder that holds only classes or only subsets, "
             "or leave a folder out with data.exclude='*NAME/*'."
         )
-    has_subfolders = any(own - {""} for own in below.values())
-    if names and (are_parts or (len(names) == 1 and has_subfolders)):
+    has_subfolders = any(subfolders - {""} for subfolders in below.values())
+    if names and (are_subsets or (len(names) == 1 and has_subfolders)):
         return _class_level(files, root, level + 1)
     are_ids = len(names) > 3 and all(re.search(r"\d{3}", name) for name in names)
     if len(names) > 1 and (are_ids or all(map(_NO_CLASS.fullmatch, names))):
@@ -118,7 +118,10 @@ def _class_level(files: list[File], root: Path, level: int = 0) -> int:
             f"Name the label table with data.labels; or, if they are the classes, set data.class_level={level + 1}."
         )
     uses = Counter(
-        name for own in below.values() for name in own if name and name not in ROLES and not _NO_CLASS.fullmatch(name)
+        name
+        for subfolders in below.values()
+        for name in subfolders
+        if name and name not in ROLES and not _NO_CLASS.fullmatch(name)
     )
     shared = sorted(name for name, count in uses.items() if count >= max(2, len(names) / 2))
     is_clear = any(map(means_health, names)) and all(re.search(r"\d|left|right", name) for name in shared)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.inventory import INVENTORY_SUFFIX, is_run_folder
-from dr_lab.data.sources.tables import IMAGE_SUFFIXES, TABLE_SUFFIXES, normal
+from dr_lab.data.sources.table_files import IMAGE_SUFFIXES, TABLE_SUFFIXES, normal
 from dr_lab.data.sources.words import role_of
 
 EXCLUDED = "named in data.exclude"
@@ -34,7 +34,7 @@ def visible(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
 
 
 def _is_dr_labs(path: Path) -> bool:
-    """A run folder, cache entry or table of predictions that lies inside the data is no part of it."""
+    """A run folder, cache entry or table of predictions that lies inside the data is not data."""
     has_inventory = any(path.with_name(f"{dot}{path.name[:200]}{INVENTORY_SUFFIX}").exists() for dot in ("", "."))
     return has_inventory or (path.is_dir() and is_run_folder(path))
 
@@ -94,9 +94,9 @@ class ImageIndex:
         above = bare_id(root.as_posix()).split("/")
         self._above = {"/".join(above[start:]) + "/" for start in range(len(above))}
         for file in self.files:
-            parts = bare_id(file).split("/")
-            for start in range(len(parts)):
-                self._by_ending["/".join(parts[start:])].append(file)
+            segments = bare_id(file).split("/")
+            for start in range(len(segments)):
+                self._by_ending["/".join(segments[start:])].append(file)
 
     def find(self, image_id: str) -> list[str]:
         wanted = bare_id(image_id).removeprefix("./")
@@ -111,17 +111,18 @@ class ImageIndex:
 
     def find_all(self, ids: list[str]) -> list[list[str]]:
         """If none is found, they may all start with the folders of the machine where the table was made."""
-        found, parts = list(map(self.find, ids)), [image.replace("\\", "/").split("/") for image in ids]
+        found, segments = list(map(self.find, ids)), [image.replace("\\", "/").split("/") for image in ids]
         shared = sum(
-            1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*(path[:-1] for path in parts), strict=False))
+            1
+            for _ in takewhile(lambda names: len(set(names)) == 1, zip(*(path[:-1] for path in segments), strict=False))
         )
         for dropped in range(1, shared + 1):
             if any(found):
                 break
-            role = role_of("/".join(parts[0][:dropped]))
+            role = role_of("/".join(segments[0][:dropped]))
             found = [
                 [file for file in self.find("/".join(path[dropped:])) if not role or self._role_of(file) in ("", role)]
-                for path in parts
+                for path in segments
             ]
         return found
 

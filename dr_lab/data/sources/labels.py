@@ -12,7 +12,7 @@ from dr_lab.base.errors import DrLabError, Faults, suggestion
 from dr_lab.config.data import Data
 from dr_lab.data.sources.layouts import Layout
 from dr_lab.data.sources.positive import healthy_classes, means_health
-from dr_lab.data.sources.tables import normal, normal_column
+from dr_lab.data.sources.table_files import normal, normal_column
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0{1,2}|[.,]?0*e\+?0+)?")
 _NO_ANSWER = ("?", "-", "na", "n/a", "#n/a", "nan", "null", "unlabeled", "unlabelled", "unknown", "todo")
@@ -131,13 +131,13 @@ def _positive(names: tuple[str, ...], ordinal: bool, data: Data, layout: Layout,
 def _check_single_findings(labels: pd.Series, data: Data) -> None:
     counts = Counter(labels)
     findings = {label: findings_in(label) for label in counts}
-    uses = Counter(finding for own in findings.values() for finding in own)
+    uses = Counter(finding for named in findings.values() for finding in named)
     joined = [
-        label for label, own in findings.items() if len(own) > 1 and all(uses[x] > 1 or "|" in label for x in own)
+        label for label, named in findings.items() if len(named) > 1 and all(uses[x] > 1 or "|" in label for x in named)
     ]
     joined = [label for label in joined if "|" in label or any([x] in findings.values() for x in findings[label])]
     if joined and not (data.classes or data.findings):
-        images = Counter(finding for label, own in findings.items() for finding in own * counts[label])
+        images = Counter(finding for label, named in findings.items() for finding in named * counts[label])
         raise DrLabError(
             f"Labels such as '{joined[0]}' hold several findings, and a run takes one label an image. "
             "Name one finding to tell from the rest, with data.findings=NAME: "

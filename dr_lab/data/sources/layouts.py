@@ -11,8 +11,8 @@ class Source:
     """One label table. Names are patterns in lower case."""
 
     table: str
-    images: str | None = None  # searched first, where parts reuse file names or hold other pictures
-    part: str | None = None
+    images: str | None = None  # searched first, where subsets reuse file names or hold other pictures
+    subset: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ LAYOUTS = {
         ),
         Layout(
             "covidx",
-            tuple(Source(f"{part}*.txt", part, part) for part in ("train", "val", "test")),
+            tuple(Source(f"{subset}*.txt", subset, subset) for subset in ("train", "val", "test")),
             image="file",
             label="label",
             headerless=("patient", "file", "label", "source"),

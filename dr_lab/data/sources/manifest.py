@@ -1,43 +1,48 @@
-"""The manifest: one row for each image, with its file, class, patient and part."""
+"""The manifest: one row for each image, with its file, class, patient and subset."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
-from dr_lab.base.classes import MAX_CLASSES, Classes
-from dr_lab.base.errors import DrLabError, Faults
-from dr_lab.config.data import Data
-from dr_lab.data.files import ImageFiles
-from dr_lab.data.sources.download import fetch
-from dr_lab.data.sources.image_files import EXCLUDED, bare_id, matching_ids, walk_images
-from dr_lab.data.sources.joins import named_column
-from dr_lab.data.sources.labels import assign_classes
-from dr_lab.data.sources.layouts import FOLDERS, Layout
-from dr_lab.data.sources.listing import list_rows
-from dr_lab.data.sources.patient_ids import is_rounded, patient_key
-from dr_lab.data.sources.patients import SHARED_START, Patients, find_patients, shared_start
-from dr_lab.data.sources.synthetic import generate
-from dr_lab.data.sources.tables import normal
-from dr_lab.data.sources.words import ROLES
+from dr_lab.base.classes import Classes
+from dr_lab.data.sources.columns import Columns
+from dr_lab.data.sources.layouts import Layout
+from dr_lab.data.sources.nearby import Nearby
+from dr_lab.data.sources.patient_ids import patient_key
 
-MAX_IMAGES = 1_000_000
+NO_CLASSES = Classes((), ())
 BLANK_LABELS = """data.map={"": 0} reads an empty cell as the class 0"""
+
+
+@dataclass(frozen=True)
+class Patients:
+    ids: pd.Series  # NaN where the evidence says nothing
+    source: str
+    is_column: bool = False  # one that should name every image's patient
 
 
 @dataclass
 class Manifest:
+    """It is filled in step by step: `discover` lists the images with their labels as they were typed, `read_labels`
+    adds the classes and patients, and `find_files` the paths."""
+
     layout: Layout
-    classes: Classes
-    rows: pd.DataFrame  # image, target, patient, patient_key (NaN if not known), part, where, path
-    other_columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # of the label table, under the index of `rows`
-    label_column: str | None = None
+    rows: pd.DataFrame  # image, label, subset, where (for messages); then target, patient, patient_key and path
+    nearby: Nearby  # the other files in its root
+    other_columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # of the label tables, under the index of `rows`
+    tables: list[Path] = field(default_factory=list)
+    columns: Columns = field(default_factory=lambda: Columns([], []))
+    classes: Classes = NO_CLASSES
     patients: Patients | None = None
     notes: list[str] = field(default_factory=list)  # what was assumed
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each image, and why
     ids_in_other_sets: int = 0  # patients who may be in another set too
+
+    @property
+    def label_column(self) -> str | None:
+        return self.columns.labels[0] if self.columns.labels and not self.columns.one_hot else None
 
     @property
     def has_patients(self) -> bool:
@@ -75,114 +80,10 @@ class Manifest:
             lines.append(describe_equal_ids(self.ids_in_other_sets))
         return "\n  ".join([text, *lines])
 
-    def describe_patients(self) -> str:
-        if not self.patients and (start := shared_start(self.rows.image)):
-            return (
-                f"not known, but several names start with {start}. "
-                f"If such a start is the patient, set data.group_pattern='{SHARED_START}'"
-            )
-        if not self.patients:
-            return "not known (if some have several images, set data.group or data.group_pattern)"
-        known = self.rows.patient_key.notna()
-        text = f"{self.rows.patient[known].nunique():,}, from {self.patients.source}"
-        text += "" if self.patients.is_column else " (if that is wrong, set data.group to a column, or to none)"
-        return text + (f"; not known for {(~known).sum():,} images" if not known.all() else "")
-
 
 def describe_equal_ids(count: int) -> str:
     return (
-        f"{count:,} of its patient ids are also in another set. If they are the same people, its scores flatter: "
-        "give it `same_patients: true` to leave them out, or `same_patients: false` if the ids are equal by chance."
+        f"{count:,} of its patient ids are also in another set. If they are the same people, its scores are too "
+        "optimistic. Give it `same_patients: true` to leave them out, or `same_patients: false` if the ids are equal "
+        "by chance."
     )
-
-
-def read_labels(
-    data: Data,
-    faults: Faults,
-    files: ImageFiles,
-    fewest_classes: int = 2,
-    taken: Collection[Path] = (),
-    patients_like: str | None = None,
-) -> Manifest:
-    """The manifest as far as the labels tell it; `find_files` adds the paths."""
-    root = data.root or (fetch(data.download) if data.download else generate(data.synthetic))  # type: ignore[arg-type]
-    listing = list_rows(data, root, files, taken)
-    rows, columns = listing.rows, listing.columns
-    if not 0 < len(rows) <= MAX_IMAGES:
-        raise DrLabError(f"{data.labels or root} lists {len(rows):,} images, and dr-lab takes 1 to {MAX_IMAGES:,}.")
-    patients = find_patients(listing, data, patients_like)
-    parts = named_column(listing, data.split).fillna("") if data.split else rows.part
-    rows = rows.assign(part=[ROLES.get(normal(part), normal(part)) for part in parts], listed_as=rows.image)
-    if data.part:
-        rows = rows[rows.part == data.part]
-        if rows.empty:
-            raise DrLabError(f"{root} has no '{data.part}' part. Remove data.part, or set data.split to its column.")
-    if rows.drop_duplicates(["part", "image"]).image.duplicated().any() and not data.split:
-        rows["image"] = rows.part + "/" + rows.image
-
-    label_column = columns.labels[0] if columns.labels and not columns.one_hot else None
-    no_images = rows.left_out
-    rows, classes = assign_classes(rows, data, listing.layout, label_column or "", faults)
-    if not fewest_classes <= len(classes) <= MAX_CLASSES:
-        raise DrLabError(
-            f"The labels of {root} give {len(classes)} classes ({', '.join(classes.names[:8])}), "
-            f"and dr-lab takes 2 to {MAX_CLASSES}. Check data.label; if an empty cell means no, {BLANK_LABELS}."
-        )
-    manifest = Manifest(listing.layout, classes, rows, listing.other_columns, label_column, notes=listing.notes)
-    reasons = no_images.mask(no_images == "", rows.left_out)
-    reasons = reasons.mask(reasons == "", _excluded(rows, data.exclude))
-    _check_share_labelled(reasons[no_images == ""], listing.tables, root, faults)
-    manifest.leave_out(reasons)
-    manifest.set_patients(patients)
-    _check_cells(manifest, data, faults)
-    return manifest
-
-
-def unlabelled(folder: Path, classes: Classes) -> Manifest:
-    images = list(walk_images(folder)) if folder.is_dir() else []
-    if not images:
-        raise DrLabError(f"{folder} is not a folder with images. Check `monitor`.")
-    rows = pd.DataFrame({"image": images, "target": -1, "part": ""})
-    manifest = Manifest(FOLDERS, classes, rows.assign(path=f"{folder}/" + rows.image))
-    manifest.set_patients(None)
-    return manifest
-
-
-def _excluded(rows: pd.DataFrame, exclude: list[str]) -> pd.Series:
-    ids = rows.image.map(bare_id)
-    found = {name: matching_ids(ids, name) for name in exclude if "*" in name}
-    known = set(ids)
-    if unknown := [name for name in exclude if not (found.get(name) or bare_id(name) in known)]:
-        raise DrLabError(f"data.exclude: no image has the id {', '.join(unknown)}.")
-    return pd.Series("", rows.index).mask(ids.isin(set(map(bare_id, exclude)).union(*found.values())), EXCLUDED)
-
-
-def _check_share_labelled(reasons: pd.Series, tables: list[Path], root: Path, faults: Faults) -> None:
-    if 2 * (count := int((reasons == "no label").sum())) > len(reasons):
-        mend = f"Check data.label. {BLANK_LABELS}" if tables else "They lie outside the classes' folders"
-        faults.add(
-            f"""Most images have no label. {mend}, and data.ignore=[""] leaves them out""",
-            f"{' and '.join(map(str, tables or [root]))}: {count:,} of {len(reasons):,}",
-        )
-
-
-def _check_cells(manifest: Manifest, data: Data, faults: Faults) -> None:
-    rows, patients = manifest.rows, manifest.patients
-    if patients:
-        typed = rows.assign(typed=patients.ids).dropna(subset="typed")
-        for row in typed[
-            typed.patient_key.isna() & (patients.is_column and "no_patient" not in data.allow)
-        ].itertuples():
-            faults.add(
-                "Images with no patient id. Fill it in, or check data.group and data.group_pattern. "
-                "data.allow=no_patient takes each such image for a patient of its own",
-                f"{row.where}: {row.image}" + (f" has '{row.typed}'" if row.typed else ""),
-            )
-        for row in typed[typed.typed.map(is_rounded).astype(bool)].itertuples():
-            faults.add(
-                "Patient ids that a spreadsheet has rounded. Save the column as text, from the original",
-                f"{row.where}: {row.image} has '{row.typed}'",
-            )
-    if data.split:
-        for row in rows[rows.part == ""].itertuples():
-            faults.add(f"Rows with an empty '{data.split}'. Fill it in", f"{row.where}: {row.image}")

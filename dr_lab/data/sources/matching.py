@@ -7,7 +7,7 @@ from typing import Any
 from dr_lab.base.errors import DrLabError, Faults
 from dr_lab.config.data import Data
 from dr_lab.config.section import listed_or_empty
-from dr_lab.data.files import ImageFiles
+from dr_lab.data.file_metadata import ImageFiles
 from dr_lab.data.sources.folders import MASK, TWIN, in_mask_folder
 from dr_lab.data.sources.image_files import ImageIndex, bare_id
 from dr_lab.data.sources.layouts import TABLE
@@ -23,16 +23,16 @@ def find_files(manifest: Manifest, data: Data, faults: Faults, files: ImageFiles
     index_of = functools.cache(_index)
     matches: dict[Any, list[str]] = {}
     searched: dict[Any, ImageIndex] = {}
-    for (folders, _), own in rows.groupby(["folders", "part"]):
+    for (folders, _), members in rows.groupby(["folders", "subset"]):
         for index in map(index_of, folders):
-            each = index.find_all(own.listed_as.tolist())
-            if 2 * sum(map(bool, each)) > len(own):
+            each = index.find_all(members.listed_as.tolist())
+            if 2 * sum(map(bool, each)) > len(members):
                 break
         for found in each:  # a mask often has its image's name
             if len(found) > 1:
                 found[:] = [x for x in found if not in_mask_folder(x.removeprefix(f"{index.root}/"))] or found
-        matches |= dict(zip(own.index, each, strict=True))
-        searched |= dict.fromkeys(own.index, index)
+        matches |= dict(zip(members.index, each, strict=True))
+        searched |= dict.fromkeys(members.index, index)
     several = [path for found in matches.values() if len(found) > 1 for path in found]
     keys = dict(zip(several, files.keys(several), strict=True))
 
@@ -56,7 +56,7 @@ def find_files(manifest: Manifest, data: Data, faults: Faults, files: ImageFiles
 
     used = {path for found in matches.values() for path in found} - twins
     listed = {bare_id(image).rpartition("/")[2] for image, _ in manifest.left_out}
-    # A table that dr-lab chose itself must account for every image, also of the parts that it does not cover.
+    # A table that dr-lab chose itself must account for every image, also of the subsets that it does not cover.
     whole = [] if data.labels or data.part or manifest.layout != TABLE else [index_of(rows.folders.iloc[0][-1])]
     indexes = dict.fromkeys([*searched.values(), *whole])
     every = {f"{index.root}/{file}": file for index in indexes for file in index.files}
@@ -90,8 +90,8 @@ def _merge_repeats(manifest: Manifest, data: Data, faults: Faults) -> None:
                 "or, if the rows are findings, name one with data.findings",
                 f"{where}: '{row.label}' and '{other.label}'",
             )
-        elif (row.person, row.part) != (other.person, other.part):
-            faults.add("Images that are listed for two patients, or in two parts. Keep one row for each", where)
+        elif (row.person, row.subset) != (other.person, other.subset):
+            faults.add("Images that are listed for two patients, or in two subsets. Keep one row for each", where)
     is_repeat = rows.path.duplicated() & (rows.path != "")
     if count := int(is_repeat.sum()):
         manifest.notes.append(f"{count:,} rows repeat an image, which is used once.")

@@ -16,8 +16,8 @@ def unpack_medmnist(archive: Path) -> Path:
     def unpack(folder: Path) -> None:
         try:
             with np.load(archive) as arrays:
-                for part in ("train", "val", "test"):
-                    _write(archive, arrays[f"{part}_images"], arrays[f"{part}_labels"], folder / part)
+                for subset in ("train", "val", "test"):
+                    _write(archive, arrays[f"{subset}_images"], arrays[f"{subset}_labels"], folder / subset)
         except (KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise DrLabError(f"{archive} is not a whole MedMNIST archive ({error}).") from None
 

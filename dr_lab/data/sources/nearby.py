@@ -13,7 +13,7 @@ from dr_lab.config.section import listed_or_empty
 from dr_lab.data.sources.columns import IMAGE_NAMES, columns_of, could_be_header, image_columns
 from dr_lab.data.sources.image_files import visible
 from dr_lab.data.sources.layouts import TABLE, Layout
-from dr_lab.data.sources.tables import TABLE_SUFFIXES, Table, is_image_name, normal_column, read_table
+from dr_lab.data.sources.table_files import TABLE_SUFFIXES, Table, is_image_name, normal_column, read_table
 from dr_lab.data.sources.words import role_of
 
 LEVELS_SEARCHED = 4
@@ -42,13 +42,13 @@ class Nearby:
         return role_of(path.relative_to(self.root) if path.is_relative_to(self.root) else path.name)
 
     def image_folders(self, table: Path) -> tuple[Path, ...]:
-        """Where a table's images may be, the likeliest first. Parts often number their files alike."""
+        """Where a table's images may be, the likeliest first. Subsets often number their files alike."""
         role = self.role_of(table)
-        own = [path for path in self.paths if role and role_of(path.name) == role and path.is_dir()]
+        of_role = [path for path in self.paths if role and role_of(path.name) == role and path.is_dir()]
         beside = (
             [table.parent] if role and table.parent.is_relative_to(self.root) and self.role_of(table.parent) else []
         )
-        return (*beside, *sorted(own, key=lambda path: len(path.parts))[:8], self.root)
+        return (*beside, *sorted(of_role, key=lambda path: len(path.parts))[:8], self.root)
 
     def read(self, path: Path, top_only: bool = False) -> Table:
         """A table that may not be the label table, and so may have any other columns."""

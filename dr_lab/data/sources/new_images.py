@@ -9,8 +9,8 @@ from dr_lab.config.data import Data
 from dr_lab.config.section import listed_or_empty
 from dr_lab.data.sources.columns import IMAGE_NAMES
 from dr_lab.data.sources.image_files import ImageIndex, walk_images
-from dr_lab.data.sources.manifest import MAX_IMAGES
-from dr_lab.data.sources.tables import TABLE_SUFFIXES, normal_column, read_table
+from dr_lab.data.sources.reading import MAX_IMAGES
+from dr_lab.data.sources.table_files import TABLE_SUFFIXES, normal_column, read_table
 
 
 def list_new_images(inputs: list[Path], data: Data) -> tuple[pd.DataFrame, str]:

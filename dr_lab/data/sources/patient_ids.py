@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from dr_lab.data.sources.tables import normal
+from dr_lab.data.sources.table_files import normal
 
 # Also a spreadsheet's errors, a cell with no letter or digit, and the usual codes for a missing number.
 _NO_ID = re.compile(

@@ -3,19 +3,18 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
 
 from dr_lab.base.errors import DrLabError
 from dr_lab.config.data import Data
-from dr_lab.data.sources.copy_names import name_without_marks
+from dr_lab.data.sources.duplicate_names import name_without_marks
 from dr_lab.data.sources.image_files import bare_id
 from dr_lab.data.sources.joins import joined_column, named_column, paired_rows
-from dr_lab.data.sources.listing import Listing
+from dr_lab.data.sources.manifest import Manifest, Patients
 from dr_lab.data.sources.patient_ids import patient_key
-from dr_lab.data.sources.tables import normal, normal_column
+from dr_lab.data.sources.table_files import normal, normal_column
 from dr_lab.data.sources.words import words_of
 
 NO_GROUP = "none"  # as data.group: every image stands alone
@@ -43,36 +42,29 @@ SHARED_START = r"^(.*?\d[^_-]*)[_-]"
 _PLACEHOLDER = re.compile(r"anon[a-z]*|de-?identified|removed|patient ?(id)?|x+|00+")
 
 
-@dataclass(frozen=True)
-class Patients:
-    ids: pd.Series  # NaN where the evidence says nothing
-    source: str
-    is_column: bool = False  # one that should name every image's patient
-
-
-def find_patients(listing: Listing, data: Data, like: str | None = None) -> Patients | None:
+def find_patients(manifest: Manifest, data: Data, like: str | None = None) -> Patients | None:
     """`like` is the source of the main set's patients, which a small set beside it could not be seen to have."""
-    layout, rows = listing.layout, listing.rows
-    images = list(map(normal_column, listing.columns.images))
+    layout, rows = manifest.layout, manifest.rows
+    images = list(map(normal_column, manifest.columns.images))
     if data.group == NO_GROUP or (data.group and normal_column(data.group) in images):
         return None
     if data.group:
-        return Patients(named_column(listing, data.group), f"the column '{data.group}'", is_column=True)
+        return Patients(named_column(manifest, data.group), f"the column '{data.group}'", is_column=True)
     if pattern := data.group_pattern or layout.group_pattern:
         search = re.compile(pattern, re.IGNORECASE).search
         matches = [search(bare_id(image).rpartition("/")[2]) or search(image) for image in rows.image]
         return Patients(pd.Series([(m and m[1]) or "" for m in matches], rows.index), "the file names", is_column=True)
 
-    header = [name for name in listing.other_columns if normal_column(name) != normal_column(data.split or "")]
+    header = [name for name in manifest.other_columns if normal_column(name) != normal_column(data.split or "")]
     for names in _COLUMNS:
-        choose = partial(_patient_column, names=names, listing=listing)
-        if (column := choose(header)) and _may_be_people(listing.other_columns[column]):
-            return Patients(listing.other_columns[column], f"the column '{column}'", is_column=True)
-        if (joined := joined_column(listing, choose)) and _may_be_people(joined[1]):
+        choose = partial(_patient_column, names=names, manifest=manifest)
+        if (column := choose(header)) and _may_be_people(manifest.other_columns[column]):
+            return Patients(manifest.other_columns[column], f"the column '{column}'", is_column=True)
+        if (joined := joined_column(manifest, choose)) and _may_be_people(joined[1]):
             return Patients(joined[1], joined[0])
-    if pairs := paired_rows(listing):
+    if pairs := paired_rows(manifest):
         return Patients(pairs[1], pairs[0])
-    return _first_plausible(_repeating_columns(listing, header), like)
+    return _first_plausible(_repeating_columns(manifest, header), like)
 
 
 def patients_in_paths(paths: pd.Series, labels: pd.Series, like: str | None) -> Patients | None:
@@ -88,11 +80,11 @@ def _first_plausible(hints: Iterator[tuple[Patients, bool]], like: str | None) -
     return None
 
 
-def _patient_column(header: list[str], names: str, listing: Listing) -> str | None:
-    images = list(map(normal_column, listing.columns.images))
+def _patient_column(header: list[str], names: str, manifest: Manifest) -> str | None:
+    images = list(map(normal_column, manifest.columns.images))
     found = [name for name in header if re.fullmatch(names, normal_column(name)) and normal_column(name) not in images]
     if len(found) > 1:
-        where = listing.tables[0] if listing.tables else listing.nearby.root
+        where = manifest.tables[0] if manifest.tables else manifest.nearby.root
         raise DrLabError(f"In {where}, the patient could be in {' or '.join(found)}. Choose with data.group.")
     return found[0] if found else None
 
@@ -107,13 +99,13 @@ def _may_hold_ids_of_people(column: str) -> bool:
     return is_id and not _NOT_PEOPLE.search(normal(column))
 
 
-def _repeating_columns(listing: Listing, header: list[str]) -> Iterator[tuple[Patients, bool]]:
+def _repeating_columns(manifest: Manifest, header: list[str]) -> Iterator[tuple[Patients, bool]]:
     """Weaker evidence, the surest first, each with whether it looks like people."""
-    rows = listing.rows
-    distinct = ~rows.duplicated(["part", "image"])
+    rows = manifest.rows
+    distinct = ~rows.duplicated(["subset", "image"])
     repeating = []
     for name in filter(_may_hold_ids_of_people, header):
-        ids = listing.other_columns[name].where(listing.other_columns[name].map(patient_key) != "")
+        ids = manifest.other_columns[name].where(manifest.other_columns[name].map(patient_key) != "")
         sizes = ids[distinct].value_counts()
         is_plausible = (
             _are_people(ids[distinct]) and 1 < sizes.mean() <= 50 and len(sizes) > min(rows.label.nunique(), 9)
@@ -122,7 +114,7 @@ def _repeating_columns(listing: Listing, header: list[str]) -> Iterator[tuple[Pa
     # The coarsest: a patient has visits, and a visit has images.
     yield from (hint[1:] for hint in sorted(repeating, key=lambda hint: hint[0]))
 
-    if len(listing.columns.images) > 1:
+    if len(manifest.columns.images) > 1:
         yield Patients(rows.groupby("where").image.transform("first"), "the rows of the table, with both eyes"), True
 
 
@@ -140,7 +132,21 @@ def _path_hints(paths: pd.Series, labels: pd.Series) -> Iterator[tuple[Patients,
             yield Patients(ids, "the names of the folders"), _are_people(ids) and is_many
 
 
-def shared_start(images: pd.Series) -> str | None:
+def describe_patients(manifest: Manifest) -> str:
+    if not manifest.patients and (start := _shared_start(manifest.rows.image)):
+        return (
+            f"not known, but several names start with {start}. "
+            f"If such a start is the patient, set data.group_pattern='{SHARED_START}'"
+        )
+    if not manifest.patients:
+        return "not known (if some have several images, set data.group or data.group_pattern)"
+    known = manifest.rows.patient_key.notna()
+    text = f"{manifest.rows.patient[known].nunique():,}, from {manifest.patients.source}"
+    text += "" if manifest.patients.is_column else " (if that is wrong, set data.group to a column, or to none)"
+    return text + (f"; not known for {(~known).sum():,} images" if not known.all() else "")
+
+
+def _shared_start(images: pd.Series) -> str | None:
     """An example, if many names share their start with a few others. That may be a patient, or a date or a batch."""
     starts = _extracted(images.str.rpartition("/")[2], SHARED_START)
     is_common = starts.notna().mean() > 0.5 and 2 * FEWEST_PATIENTS <= starts.nunique() < 0.7 * starts.count()

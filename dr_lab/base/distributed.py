@@ -1,0 +1,94 @@
+"""torch.distributed for the ranks that train one cell together. With one process, none of it imports torch."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+Value = TypeVar("Value")
+
+
+def launched_world_size() -> int:
+    """How many ranks torchrun or srun started. SLURM_NTASKS is only how many the job may start."""
+    is_torchrun = "LOCAL_RANK" in os.environ
+    return int(os.environ.get("WORLD_SIZE" if is_torchrun else "SLURM_STEP_NUM_TASKS", 1))
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) if launched_world_size() > 1 else 0
+
+
+def init_process_group(on_gpu: bool) -> None:
+    import torch.distributed
+    from pytorch_lightning.plugins.environments import SLURMEnvironment
+
+    if "LOCAL_RANK" not in os.environ:  # started by srun: set the variables that torchrun would
+        slurm = SLURMEnvironment(auto_requeue=False)
+        os.environ.update(
+            MASTER_ADDR=slurm.main_address,
+            MASTER_PORT=str(slurm.main_port),
+            WORLD_SIZE=str(launched_world_size()),
+            RANK=str(slurm.global_rank()),
+            GROUP_RANK=str(slurm.node_rank()),
+            LOCAL_RANK=str(slurm.local_rank()),
+        )
+    if world_size() == 1:
+        # The long timeout is for rank 0, which may be waiting for another launch's lock.
+        torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(days=1))
+
+
+def _initialized() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_initialized() else None
+
+
+def world_size() -> int:
+    return _initialized().get_world_size() if _initialized() else 1
+
+
+def rank() -> int:
+    return _initialized().get_rank() if _initialized() else 0
+
+
+def is_rank_zero() -> bool:
+    return rank() == 0
+
+
+def all_gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        _initialized().all_gather_object(values, value)
+    return values
+
+
+def broadcast(value: Value) -> Value:
+    """Rank 0's value, on every rank."""
+    return all_gather(value)[0]
+
+
+def barrier() -> None:
+    all_gather(None)
+
+
+@contextlib.contextmanager
+def lock(path: Path, blocking: bool = True) -> Iterator[bool]:
+    """A file lock that rank 0 holds for all ranks, and that dies with it. Gives whether it was acquired."""
+    with contextlib.ExitStack() as stack:
+        acquired = True
+        if is_rank_zero():
+            try:
+                stack.enter_context(FileLock(path, blocking=blocking))
+            except Timeout:
+                acquired = False
+        yield broadcast(acquired)
+
+
+def is_locked(path: Path) -> bool:
+    with lock(path, blocking=False) as acquired:
+        return not acquired

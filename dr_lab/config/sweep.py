@@ -1,0 +1,78 @@
+"""The variants of a sweep: the experiment, once for each combination of the varied keys."""
+
+import copy
+import itertools
+import sys
+from pathlib import PurePath
+from typing import Any
+
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.grid import grid_point, grid_size, sample_grid
+from dr_lab.config.experiment import Experiment
+from dr_lab.config.loading import experiment_of, merged
+from dr_lab.config.paths import nested
+from dr_lab.config.section import listed_or_empty
+
+MAX_VARIANTS = 1000
+BEST = "best"
+# One report needs one question, so what is measured cannot vary.
+_FIXED = (
+    *("name", "output", "sweep", "wandb", "evaluation.metric", "evaluation.score", "evaluation.margin"),
+    *("evaluation.at_specificity", "evaluation.at_prevalence", "evaluation.per_patient"),
+    *("training.devices", "training.nodes", "training.accelerator"),
+)
+
+
+def expand_sweep(experiment: Experiment) -> dict[str, Experiment]:
+    """By name. Outside a sweep there is one, whose name is empty."""
+    if not (sweep := experiment.sweep):
+        return {"": experiment}
+    for key in sweep.grid:
+        if any(f"{key}.".startswith(f"{fixed}.") or fixed.startswith(f"{key}.") for fixed in _FIXED):
+            raise DrLabError(f"sweep.grid: {key} is shared by all variants, so it cannot vary. Use separate runs.")
+    total = grid_size(sweep.grid)
+    if total > sys.maxsize:
+        raise DrLabError("sweep.grid has too many variants even to sample from. Vary fewer keys.")
+    if min(total, sweep.sample or total) > MAX_VARIANTS:
+        raise DrLabError(f"sweep.grid has {total:,} variants, over the limit of {MAX_VARIANTS}. Set sweep.sample.")
+
+    variants: dict[str, Experiment] = {}
+    for number in sorted(sample_grid(total, sweep.sample or total, sweep.seed)):
+        point = grid_point(sweep.grid, number)
+        given = experiment.model_dump(mode="json") | {"sweep": None}
+        for key, value in reversed(point.items()):
+            given = merged(given, nested(key, copy.deepcopy(value)))
+        name = " ".join(f"{key}={_shown(point[key])}" for key in sweep.grid)
+        names = itertools.chain([name], (f"{name} ({count})" for count in itertools.count(2)))
+        try:
+            variants[next(name for name in names if name not in variants)] = experiment_of(given, "experiment")
+        except DrLabError as error:
+            raise DrLabError(f"sweep.grid, at {name}: {error}") from None
+    _check_roots(list(variants.values()))
+    return variants
+
+
+def _check_roots(variants: list[Experiment]) -> None:
+    """A variant that is named for one root must not read another's files."""
+    for name in {name for variant in variants for name in variant.data_blocks}:
+        blocks = [variant.data_blocks[name] for variant in variants if name in variant.data_blocks]
+        roots = {block.root for block in blocks if block.root}
+        for block in blocks if len(roots) > 1 else ():
+            given = [*listed_or_empty(block.labels), *listed_or_empty(block.images)]
+            outside = [path for path in given if not path.is_relative_to(block.root or "")]
+            if (block.labels and block.images and outside == given) or any(
+                path.is_relative_to(root) for path in outside for root in roots
+            ):
+                raise DrLabError(
+                    f"sweep.grid changes the root of '{name}', but the variant in {block.root} would read "
+                    f"{' and '.join(map(str, outside))}. Write `labels` and `images` relative to the root."
+                )
+
+
+def _shown(value: Any) -> str:
+    """Variant names go to W&B, so a path shows only its last part."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_shown, value)) + "]"
+    return PurePath(value).name if isinstance(value, str) else str(value)

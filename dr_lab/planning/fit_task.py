@@ -1,0 +1,96 @@
+"""A fit task: one strategy to fit on given images. It holds no held-out image, so nothing that fits it can see one."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from dr_lab.base.classes import Classes
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.keys import seed_of
+from dr_lab.data.draws import Draw, one_pass
+from dr_lab.models.schedule import Schedule
+from dr_lab.strategies import Ensemble, ImbalanceStrategy, Rows
+
+
+@dataclass(frozen=True)
+class FitTask:
+    strategy: ImbalanceStrategy
+    train: np.ndarray  # indices into the table of all images
+    rows: Rows  # their labels and groups
+    validation: np.ndarray
+    validation_labels: np.ndarray  # -1 for the monitor set
+    seed: int
+    cell_images: int  # the training images of the whole cell, which set its budget
+    budget_share: float = 1.0  # of that budget
+    is_stage: bool = False  # of a cascade, which has other classes
+
+    @property
+    def classes(self) -> Classes:
+        return self.rows.classes
+
+    @cached_property
+    def members(self) -> list["FitTask"]:
+        """An ensemble's tasks. The strategy's other parts go into each."""
+        if not (ensemble := self.strategy.one(Ensemble)):
+            return []
+        members = ensemble.members(self.classes)
+        sizes = [(member.relabel[self.rows.labels] >= 0).sum() for member in members]
+        tasks = []
+        for number, member in enumerate(members):
+            is_stage = member.classes != self.classes
+            relabel = np.append(member.relabel, -1)
+            labels, validation_labels = relabel[self.rows.labels], relabel[self.validation_labels]
+            kept, checked = labels >= 0, (validation_labels >= 0) | (not is_stage)
+            tasks.append(
+                FitTask(
+                    ImbalanceStrategy(member.parts + self.strategy.without(Ensemble).parts),
+                    self.train[kept],
+                    Rows(labels[kept], self.rows.groups[kept], member.classes),
+                    self.validation[checked],
+                    validation_labels[checked],
+                    seed_of(self.seed, number),
+                    self.cell_images,
+                    self.budget_share * sizes[number] / sum(sizes),
+                    self.is_stage or is_stage,
+                )
+            )
+        return tasks
+
+    def leaves(self) -> list["FitTask"]:
+        return [leaf for member in self.members for leaf in member.leaves()] or [self]
+
+    def refusal(self) -> str | None:
+        try:
+            reasons = [self.strategy.conflict(), *(part.refusal(self.rows) for part in self.strategy.parts)]
+        except DrLabError:
+            raise
+        except Exception as error:  # it may be the user's own code
+            return f"its `refusal` raised {type(error).__name__}: {error}"
+        return next(filter(None, reasons), None) or next(filter(None, (task.refusal() for task in self.members)), None)
+
+    def with_strategy(self, strategy: ImbalanceStrategy) -> "FitTask":
+        return replace(self, strategy=strategy)
+
+    @cached_property
+    def first_draw(self) -> Draw:
+        try:
+            draw = one_pass(partial(self.strategy.draw, self.rows), self.seed)
+            self.rows.labels[draw.rows].max()  # some images, and none but training images
+        except Exception as error:  # it may be the user's own code
+            raise DrLabError(f"{self.strategy} cannot draw its images: {type(error).__name__}: {error}") from error
+        return draw
+
+    @property
+    def copies(self) -> int:
+        return int(np.count_nonzero(self.first_draw.copies))
+
+    def budgeted(self, schedule: Schedule, drawn: int) -> Schedule:
+        """`drawn` is the length of one pass through the strategy's draw."""
+        natural = schedule.budget == "natural"
+        steps = math.ceil(drawn / schedule.batch_size) if natural else max(round(schedule.steps * self.budget_share), 1)
+        changes: dict[str, object] = {"steps": steps}
+        if self.is_stage:  # conditions and per-class metrics are about the whole task
+            changes |= {"keep_if": {}, "stop_metric": "auc" if "[" in schedule.stop_metric else schedule.stop_metric}
+        return schedule.model_copy(update=changes)

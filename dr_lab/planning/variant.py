@@ -1,0 +1,180 @@
+"""One variant of an experiment, with its data read and split and its settings checked. Only a sweep has several."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from dr_lab.analysis.decisions import check_aim
+from dr_lab.analysis.metrics import Metrics
+from dr_lab.audit.augmented import augmented_classes, describe_augmented
+from dr_lab.base.errors import DrLabError
+from dr_lab.base.keys import key_of, seed_of
+from dr_lab.config.experiment import HELD_OUT, MAIN, MONITOR, PRETRAIN, TEST, TRAINING, VALIDATION, Experiment
+from dr_lab.data.augmentation import default_augmentation
+from dr_lab.data.experiment_data import ExperimentData, load_data
+from dr_lab.data.sources.patients import describe_patients
+from dr_lab.data.splits import Splits, describe_untrained_duplicates, make_splits, set_aside
+from dr_lab.models.spec import BackboneSpec
+from dr_lab.planning.backbone_setup import BackboneSetup
+from dr_lab.planning.backbone_specs import backbone_spec
+from dr_lab.planning.fit_task import FitTask
+from dr_lab.strategies import ImbalanceStrategy, Rows
+
+
+@dataclass(frozen=True)
+class Variant:
+    experiment: Experiment  # with the defaults that depend on the data filled in
+    dataset: ExperimentData
+    splits: Splits
+    specs: dict[str, BackboneSpec]
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return Metrics(self.dataset.classes, self.experiment.evaluation)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.dataset.rows.target.to_numpy()
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        return pd.factorize(self.dataset.rows.group)[0]
+
+    @cached_property
+    def _other_sets(self) -> dict[str, np.ndarray]:
+        sets = {TEST: self.splits.test} if len(self.splits.test) else {}
+        return sets | {name: self.dataset.indices_of(name) for name in self.experiment.external}
+
+    @cached_property
+    def _monitor(self) -> np.ndarray:
+        return self.dataset.indices_of(MONITOR)
+
+    @cached_property
+    def setups(self) -> dict[str, BackboneSetup]:
+        return {
+            backbone.name: BackboneSetup(
+                self.experiment, spec, backbone, self.dataset.images(spec.size), self._pretraining()
+            )
+            for backbone, spec in zip(self.experiment.backbones, self.specs.values(), strict=True)
+        }
+
+    def describe(self) -> str:
+        """What was read, and the defaults that a newcomer may not expect."""
+        experiment, classes = self.experiment, self.dataset.classes
+        order = "ordered grades" if classes.ordinal else "unordered (for grades, set data.ordinal=true)"
+        lines = [self.dataset.describe(), *([f"classes: {order}"] if len(classes) > 2 else [])]
+        patients, groups = self.dataset.rows[["patient", "group"]].iloc[self.dataset.indices_of(MAIN)].nunique()
+        lines.append(f"patients: {describe_patients(self.dataset.manifests[MAIN])}")
+        if groups < patients:
+            lines.append(f"duplicates: files that show one photograph stay in one fold, which leaves {groups:,} groups")
+        lines += filter(None, [describe_augmented(augmented_classes(self.dataset))])
+        if self.splits.untrained_duplicates:
+            lines.append(describe_untrained_duplicates(self.splits.untrained_duplicates))
+        lines.append(f"preprocessing: {', '.join(name for name, _ in self.dataset.cache.recipe.steps)}")
+        if experiment.preprocess.recipe == "plain":
+            lines[-1] += " (for fundus photographs, set preprocess.recipe=fundus)"
+        for backbone, spec in zip(experiment.backbones, self.specs.values(), strict=True):
+            mode = "fine-tuned" if experiment.finetunes(backbone) else "frozen"
+            lines.append(f"backbone {backbone.name}: {spec.model} at {spec.size[0]} × {spec.size[1]} px, {mode}")
+        return "\n".join(lines)
+
+    def scored(self, fold: int, seed: int) -> dict[str, np.ndarray]:
+        """The images that a cell predicts, by set."""
+        split = self.splits.by_fold_and_seed[fold, seed]
+        return {TRAINING: split.train, VALIDATION: split.validation, HELD_OUT: split.held_out} | self._other_sets
+
+    def task(self, strategy: ImbalanceStrategy, fold: int, seed: int, restart: int = 0) -> FitTask:
+        split = self.splits.by_fold_and_seed[fold, seed]
+        validation = np.append(split.validation, self._monitor)
+        return self._task(strategy, MAIN, split.train, validation, seed_of(seed, fold, restart))
+
+    def _task(
+        self, strategy: ImbalanceStrategy, name: str, train: np.ndarray, validation: np.ndarray, seed: int
+    ) -> FitTask:
+        rows = Rows(self.labels[train], self._groups[train], self.dataset.manifests[name].classes)
+        return FitTask(strategy, train, rows, validation, self.labels[validation], seed, len(train))
+
+    def _pretraining(self) -> FitTask | None:
+        """One task for all folds and seeds, which is validated on some images of the pre-training set."""
+        if not self.experiment.pretrain:
+            return None
+        rows = self.dataset.rows.iloc[self.dataset.indices_of(PRETRAIN)]
+        train, validation = (
+            side.index.to_numpy() for side in set_aside(rows, self.experiment.evaluation.validation, 0)
+        )
+        task = self._task(ImbalanceStrategy(), PRETRAIN, train, validation, 0)
+        if not (task.rows.counts.all() and task.classes.count(task.validation_labels).all()):
+            raise DrLabError("pretrain.data needs two patients of each class. Merge or ignore its smallest class.")
+        return task
+
+
+def load_variants(experiments: dict[str, Experiment]) -> dict[str, Variant]:
+    """Variants that read or split the same data do so once."""
+    datasets: dict[str, ExperimentData] = {}
+    splits: dict[str, Splits] = {}
+    variants = {}
+    for name, experiment in experiments.items():
+        specs = _backbone_specs(experiment)
+        size = next(iter(specs.values())).size
+        sources = experiment.model_dump(mode="json", include={"data", "external", "pretrain", "monitor", "preprocess"})
+        data_key = key_of(sources, size, sorted(experiment.training.keep_if))
+        if data_key not in datasets:
+            datasets[data_key] = load_data(experiment, size)
+        dataset = datasets[data_key]
+        experiment = _resolved(experiment, dataset)
+        split_key = key_of(data_key, experiment.evaluation)
+        if split_key not in splits:
+            rows = dataset.rows.iloc[dataset.indices_of(MAIN)]
+            column = None if experiment.data.part else experiment.data.split  # one subset alone is split anew
+            splits[split_key] = make_splits(rows, dataset.classes, experiment.evaluation, column)
+        variants[name] = Variant(experiment, dataset, splits[split_key], specs)
+        _check_metrics(variants[name])
+    return variants
+
+
+def _backbone_specs(experiment: Experiment) -> dict[str, BackboneSpec]:
+    return {
+        backbone.name: backbone_spec(
+            backbone, experiment.preprocess.size, stages=not (experiment.finetunes(backbone) or experiment.pretrain)
+        )
+        for backbone in experiment.backbones
+    }
+
+
+def _resolved(experiment: Experiment, dataset: ExperimentData) -> Experiment:
+    classes, evaluation = dataset.classes, experiment.evaluation
+    usual = "score" if evaluation.score else "kappa" if classes.ordinal else "balanced_accuracy"
+    found = {"classes": list(classes.names), "positive": list(classes.positive) or None, "ordinal": classes.ordinal}
+    augmentation = experiment.augmentation
+    return experiment.model_copy(
+        update={
+            "data": experiment.data.model_copy(update=found),
+            "preprocess": dataset.preprocess,
+            "augmentation": default_augmentation(dataset.cache.recipe) if augmentation is None else augmentation,
+            "evaluation": evaluation.model_copy(update={"metric": evaluation.metric or usual}),
+        }
+    )
+
+
+def _check_metrics(variant: Variant) -> None:
+    metrics, experiment = variant.metrics, variant.experiment
+    for name in experiment.evaluation.score:
+        metrics.check(name, "evaluation.score", also=("runtime",))
+    if "score" in experiment.evaluation.score or list(experiment.evaluation.score) == ["runtime"]:
+        raise DrLabError("evaluation.score must be a sum of other metrics, such as {sensitivity: 2, ppv: 1}.")
+    metrics.check(str(experiment.evaluation.metric), "evaluation.metric")
+    metrics.check(experiment.training.stop_metric, "training.stop_metric")
+    for name in experiment.training.keep_if:
+        metrics.check(name, "training.keep_if", also=("monitor_positive",) if experiment.monitor else ())
+    check_aim(metrics)
+    aim, evaluation = experiment.evaluation.decision, experiment.evaluation
+    about_positives = {
+        "evaluation.decision": aim.sensitivity or aim.specificity or aim.cost_ratio,
+        "evaluation.at_prevalence": evaluation.at_prevalence,
+        "evaluation.per_patient": evaluation.per_patient,
+        "monitor": experiment.monitor,
+    }
+    for key in (key for key, is_set in about_positives.items() if is_set and not metrics.classes.positive):
+        raise DrLabError(f"{key} is about the diseased classes, and their names do not say which. Set data.positive.")

@@ -1,0 +1,84 @@
+"""The audit, as both pages and the terminal show it."""
+
+from typing import Any
+
+import pandas as pd
+
+from dr_lab.base.console import counted
+from dr_lab.config.experiment import MAIN, MONITOR
+from dr_lab.data.overlap import IN_ANOTHER_SET
+from dr_lab.data.sources.manifest import describe_equal_ids
+from dr_lab.reporting.display_names import capitalised, number, set_name
+from dr_lab.reporting.report_table import ReportTable, TableEntry
+
+CUES = {
+    "size": "size of the image file in pixels",
+    "outline": "outline of the lit area",
+    "border": "colour of the border",
+}
+
+
+def shortcut_auc(audit: dict[str, Any]) -> str:
+    """The metric that the shortcuts were scored by."""
+    return "auc" if any("auc" in row for row in audit["shortcuts"]) else "positive_auc"
+
+
+def shortcut_table(audit: dict[str, Any]) -> ReportTable:
+    auc = shortcut_auc(audit)
+    table = pd.DataFrame(audit["shortcuts"], columns=["cue", "when", "kappa", auc]).astype({"kappa": float, auc: float})
+    rows = [
+        [TableEntry(CUES[cue]), TableEntry(f"{when} preprocessing"), *(TableEntry(number(x), order=x) for x in scores)]
+        for cue, when, *scores in table.itertuples(index=False)
+    ]
+    caption = (
+        "How well one cue alone predicts the label, without the anatomy. Chance is a kappa of 0 and an AUC of 0.5."
+    )
+    title = "macro AUC" if auc == "auc" else "AUC of the positive classes"
+    return ReportTable("shortcuts", caption, ["cue", "measured", "kappa", title], rows)
+
+
+def overlap_sentences(sets: dict[str, Any]) -> list[str]:
+    """All that is known, or cannot be known, of patients and photographs that are in several sets."""
+    sentences = []
+    for name, about in sets.items():
+        if count := about["left_out"].get(IN_ANOTHER_SET):
+            sentences.append(
+                f"We left {counted(count, 'image')} out of {set_name(name)}, "
+                "because the photograph or the patient is also in another set."
+            )
+        if count := about.get("ids_in_other_sets"):
+            sentences.append(f"In {set_name(name)}, {describe_equal_ids(count)}")
+        if sets[MAIN]["has_patients"] and not about["has_patients"] and name != MONITOR:
+            sentences.append(
+                f"The patients of {set_name(name)} are not known, so some of them may also be in the main data set."
+            )
+    return sentences
+
+
+def audit_sentences(audit: dict[str, Any]) -> list[str]:
+    sentences = []
+    for name, about in audit["sets"].items():
+        patients = "Its patient or lesion ids are known" if about["has_patients"] else "Its patients are not known"
+        if source := about.get("patients_from"):
+            patients = f"Its {about['patients']:,} patients or lesions are known from {source}"
+        left_out = "".join(f" Left out ({why}): {counted(n, 'image')}." for why, n in about["left_out"].items())
+        sentences.append(
+            f"{capitalised(set_name(name))} has {about['images']:,} images in {about['groups']:,} groups, each of "
+            f"which stays in one fold. {patients}.{left_out}"
+        )
+    found = audit["duplicates"]
+    sentences.append(
+        f"Duplicates: {found['files']:,} files show only {counted(found['groups'], 'photograph')}, of which "
+        f"{found['conflicts']:,} have conflicting labels and {found['across_sets']:,} are in several sets. "
+        f"Counting identical images alone, {found['exact_files']:,} files show "
+        f"{counted(found['exact_groups'], 'photograph')}, and {found['exact_conflicts']:,} have conflicting labels."
+        if found["groups"]
+        else "No duplicates were found."
+    )
+    doubtful = ", ".join(f"{problem}: {count:,}" for problem, count in audit["doubtful"].items())
+    return [
+        *sentences,
+        f"Some images are doubtful, but are still used ({doubtful})."
+        if doubtful
+        else "No image is blank or badly cropped.",
+    ]
