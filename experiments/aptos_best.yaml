@@ -1,4 +1,4 @@
-description: The best recipe found on APTOS 2019, a blend of fine-tuned and frozen DINOv2. Needs DATA.
+description: The best model found on APTOS 2019, a blend of fine-tuned and frozen DINOv2. Needs DATA.
 preprocess: {recipe: fundus}
 backbones:
   - finetuned: {model: dinov2_small}

@@ -1,1 +1,1 @@
-description: Seven strategies with the default recipe, on any data. Needs DATA.
+description: Seven strategies with the default model, on any data. Needs DATA.

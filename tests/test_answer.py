@@ -92,8 +92,16 @@ def test_each_warning_follows_the_answer_where_it_applies(tmp_path):
     assert warnings_in(dr_lab.run(experiment(tmp_path / "data", tmp_path / "run"), *overrides)) == set(WARNINGS)
 
 
-def test_a_sound_run_has_no_warning(tmp_path):
-    root = write_dataset(tmp_path / "data", (100, 80))
-    table = pd.read_csv(root / "labels.csv")  # shuffled, since colour tells the class there, on the border too
-    table.assign(grade=np.random.default_rng(0).permutation(table.grade)).to_csv(root / "labels.csv", index=False)
-    assert 'class="notice"' not in (dr_lab.run(experiment(root, tmp_path / "run")).path / "report.html").read_text()
+def test_a_sound_run_has_no_warning_and_one_at_chance_has(tmp_path):
+    root, rng = write_dataset(tmp_path / "data", (100, 80)), np.random.default_rng(0)
+    table = pd.read_csv(root / "labels.csv")
+    for row in table.itertuples():  # only the middle tells the class
+        save(
+            root / f"images/{row.image}.png",
+            np.pad(picture(rng, 2 * row.grade, 16), ((8, 8), (8, 8), (0, 0)), constant_values=90),
+        )
+    page = dr_lab.run(experiment(root, tmp_path / "run")).path / "report.html"
+    assert 'class="notice"' not in page.read_text()
+    table.assign(grade=rng.permutation(table.grade)).to_csv(root / "labels.csv", index=False)
+    dr_lab.run(experiment(root, tmp_path / "run"))
+    assert "No model is shown to do better than chance" in page.read_text()

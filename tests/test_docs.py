@@ -1,10 +1,15 @@
 """The docs keep up with the product."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
@@ -16,6 +21,7 @@ from dr_lab.data.sources.layouts import LAYOUTS
 from dr_lab.data.steps import STEPS
 from dr_lab.strategies import PARTS
 from dr_lab.strategies.catalogue import strategy_trials
+from tests.helpers import picture, save
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -53,9 +59,42 @@ def test_links_lead_somewhere():
 
 
 def test_commands_on_shipped_experiments_are_valid():
-    commands = re.findall(r"^dr-lab run (\w+) (.*)", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
+    """They need data. Those on `quick` are run below."""
+    commands = re.findall(r"^dr-lab run (?!quick)(\w+) (.*)", "\n".join(PAGES.values()).replace("\\\n", ""), re.M)
     assert len(commands) > 10
     for name, overrides in commands:
         assert name in shipped_experiments()
         for variant in expand_sweep(load_experiment(name, shlex.split(overrides, comments=True))).values():
             strategy_trials(variant)
+
+
+@pytest.mark.parametrize(
+    ("page", "made"),
+    [
+        ("README.md", "runs/quick/report.html"),
+        ("docs/tutorial.md", "predictions.csv"),
+        ("docs/architecture.md", "runs/quick/report.html"),
+        ("docs/strategies.md", "runs/mine/report.html"),
+        ("docs/python.md", "model.ckpt"),
+    ],
+)
+def test_a_reader_can_follow_the_page(page, made, tmp_path):
+    """Saves each block that starts with a file name, and runs the shell and Python blocks, on synthetic images."""
+    rng = np.random.default_rng(0)
+    for number, name in enumerate(["Normal"] * 60 + ["COVID"] * 20):
+        save(tmp_path / "my_images" / name / f"{number}.png", picture(rng, name == "COVID"))
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run = partial(subprocess.run, cwd=tmp_path, env=os.environ | {"PATH": path, "WANDB_MODE": "disabled"}, check=True)
+    script = ""
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", PAGES[ROOT / page], re.M | re.S):
+        if name := re.match(r"# (\w+\.\w+)\n", block):
+            # So that the test downloads no weights.
+            (tmp_path / name[1]).write_text(
+                block.replace("[efficientnet_b0]", "[{small_cnn: {weights: random, size: 32}}]")
+            )
+        elif language == "sh":
+            run(["bash", "-ec", block])
+        elif language == "python":
+            script += block
+    run([sys.executable, "-c", script])
+    assert (tmp_path / made).is_file()

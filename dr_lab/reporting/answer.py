@@ -86,13 +86,16 @@ def _why_plain_training(comparison: Comparison, chosen: Arm) -> list[str]:
     else:
         open_rivals = rivals[gains > margin]
         promising = (sign * open_rivals.difference).idxmax()
-        which = f"for {len(open_rivals)} of them, " if len(rivals) > 1 else ""
+        which = f"for {'each' if len(open_rivals) == len(rivals) else len(open_rivals)} of them, " * (len(rivals) > 1)
         certainty = (
             f"This answer is not certain: {which}the data cannot rule out a gain of more than {margin:g} in "
             f"{_title(comparison)}. "
         )
-        certainty += f"The most promising is {strategy_name(promising)}, whose" if len(rivals) > 1 else "Its"
-        certainty += f" difference from plain training is {_difference(rivals.loc[promising])}."
+        if round(sign * (row := rivals.loc[promising]).difference, 3) > 0:
+            certainty += f"The most promising is {strategy_name(promising)}, whose" if len(rivals) > 1 else "Its"
+            certainty += f" difference from plain training is {_difference(row)}."
+        else:
+            certainty += "No such gain was seen, however."
     enough = " by enough to matter" if (rivals.verdict == "better").any() else ""
     return [f"{found} shown to beat it{enough}.", certainty]
 
@@ -130,7 +133,7 @@ def _verdicts(comparison: Comparison) -> list[str]:
         "better": "Better than plain training",
         "worse": "Worse than plain training",
         "equivalent": f"Equivalent to plain training, to within {comparison.question.evaluation.margin:g}",
-        "undecided": "Undecided, because there is too little data to tell",
+        "undecided": "Undecided, because the data show neither a difference nor equivalence",
     }
     primary = _primary(comparison)
     arms = {verdict: list(map(Arm._make, primary[primary.verdict == verdict][ARM].to_numpy())) for verdict in labels}

@@ -67,14 +67,19 @@ def audit_sentences(audit: dict[str, Any]) -> list[str]:
             f"which stays in one fold. {patients}.{left_out}"
         )
     found = audit["duplicates"]
-    sentences.append(
-        f"Duplicates: {found['files']:,} files show only {counted(found['groups'], 'photograph')}, of which "
-        f"{found['conflicts']:,} have conflicting labels and {found['across_sets']:,} are in several sets. "
-        f"Counting identical images alone, {found['exact_files']:,} files show "
-        f"{counted(found['exact_groups'], 'photograph')}, and {found['exact_conflicts']:,} have conflicting labels."
-        if found["groups"]
-        else "No duplicates were found."
-    )
+    if found["groups"]:
+        sentences.append(
+            f"There are duplicates: {found['files']:,} files show only {counted(found['groups'], 'photograph')}. "
+            f"Of those photographs, {found['conflicts']:,} have conflicting labels and {found['across_sets']:,} are in "
+            "several sets."
+        )
+    else:
+        sentences.append("No duplicates were found.")
+    if found["exact_groups"]:
+        sentences[-1] += (
+            f" Counting identical images alone, {found['exact_files']:,} files show "
+            f"{counted(found['exact_groups'], 'photograph')}, and {found['exact_conflicts']:,} have conflicting labels."
+        )
     doubtful = ", ".join(f"{problem}: {count:,}" for problem, count in audit["doubtful"].items())
     return [
         *sentences,

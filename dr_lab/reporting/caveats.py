@@ -31,6 +31,7 @@ FEW_CASES = 30  # under which a 95% interval of a sensitivity near 0.8 is wider 
 def warnings_of(record: RunRecord, comparison: Comparison, cells: pd.DataFrame) -> list[str]:
     found = [
         *_incomplete(record),
+        *_at_chance(comparison),
         *_missed_targets(comparison, cells),
         *_shortcuts(record, comparison),
         *_few_cases(record, comparison),
@@ -49,6 +50,14 @@ def _incomplete(record: RunRecord) -> Iterator[str]:
         yield (
             f"The run is incomplete. An arm is left out until all of its cells are done, and it lacks "
             f"{counted(len(record.missing), 'cell')}: {'; '.join(first_of(record.missing, 10))}."
+        )
+
+
+def _at_chance(comparison: Comparison) -> Iterator[str]:
+    if all(comparison.rows_of(comparison.summary, arm).low["auc"] <= 0.5 for arm in comparison.ranking()):
+        yield (
+            f"No model is shown to do better than chance: every interval of the {metric_name('auc', comparison.metrics)} "
+            "reaches 0.5. Strategies cannot be compared until the models learn something."
         )
 
 
