@@ -67,6 +67,8 @@ def check_ignores_other_images(task: FitTask) -> None:
     others_inverted = np.concatenate([pixels[task.train], 255 - pixels[len(task.train) :]])
     mislabelled = replace(task, validation_labels=task.validation_labels[::-1].copy())
     same = np.array_equal(_fit(task, pixels, epochs=1)[1], _fit(mislabelled, others_inverted, epochs=1)[1])
+    if not same:
+        check_is_repeatable(task)  # the likelier cause
     _require(same, "its model changed when only the validation and held-out images did")
 
 

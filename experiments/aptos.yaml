@@ -1,4 +1,4 @@
-description: Seven strategies on APTOS 2019 with a frozen EfficientNet-B0, which is quick on any CPU. Needs DATA.
+description: Six strategies on APTOS 2019 with a frozen EfficientNet-B0, which is quick on any CPU. Needs DATA.
 preprocess: {recipe: fundus, size: 288}
 backbones: [efficientnet_b0]
 strategies: [none, augment_to_balance, class_weights, undersample, smote, smote_geometric, fn_penalty]

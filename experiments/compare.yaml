@@ -1,1 +1,1 @@
-description: Seven strategies with the default model, on any data. Needs DATA.
+description: Six strategies with the default model, on any data. Needs DATA.

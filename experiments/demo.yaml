@@ -1,4 +1,4 @@
-description: Seven strategies on synthetic fundus images. Needs no data, login or GPU.
+description: Six strategies on synthetic fundus images. Needs no data, login or GPU.
 data:
   synthetic: {patients: 1000}
   ordinal: true

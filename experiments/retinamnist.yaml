@@ -1,5 +1,5 @@
 # RetinaMNIST is part of MedMNIST (Yang et al.), under CC BY 4.0.
-description: Seven strategies on RetinaMNIST, which is downloaded (128 MB). Needs no account.
+description: Six strategies on RetinaMNIST, which is downloaded (128 MB). Needs no account.
 data:
   download:
     url: https://zenodo.org/records/10519652/files/retinamnist_224.npz?download=1

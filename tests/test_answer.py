@@ -48,6 +48,7 @@ def test_a_lead_that_could_be_chance_is_not_recommended(metric):
 
 def test_a_tie_is_called_one_and_the_answer_is_firm():
     comparison = comparison_of({"none": 1, "focal": 1.0008}, "log_loss", independent=False)
+    assert "None scored higher" in " ".join(recommendation(comparison_of({"none": 1, "focal": 0.9})))
     assert "by enough to matter. This answer is firm" in " ".join(recommendation(comparison))
     assert "ties with plain training" in " ".join(details(comparison))
 

@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
@@ -68,6 +70,30 @@ def test_any_sampler_gives_each_of_its_images_with_new_augmentation_and_the_stra
     assert seen.column("indices", 0)[orders[0]].tolist() == list(range(len(data.training)))
     assert not seen.column("inputs", 0)[orders[0]].equal(seen.column("inputs", 1)[orders[1]])
     assert len(seen.column("partner_labels", 0)) == len(data.training)
+
+
+def test_clipping_in_mixed_precision_a_logger_and_shortened_epochs(tiny, tmp_path):
+    module, data = dr_lab.lightning(tiny, *FINETUNE)
+    options = {
+        "gradient_clip_val": 1.0,
+        "precision": "bf16-mixed",
+        "limit_train_batches": 2,
+        "logger": CSVLogger(tmp_path),
+    }
+    trainer = Trainer(max_epochs=3, callbacks=[seen := Seen()], default_root_dir=tmp_path, **QUIET | options)
+    trainer.fit(module, data.train_dataloader(), data.val_dataloader())
+    assert seen.rates[-1] < 0.1 * max(seen.rates)
+    assert pd.read_csv(next(tmp_path.rglob("metrics.csv")))["train/loss"].count() == 3
+
+
+@pytest.mark.parametrize(
+    ("sampler", "message"), [([], "is empty"), ([0, 999], "from 0 to"), ([[0, 1], [2]], "drop_last")]
+)
+def test_a_sampler_that_cannot_work_is_explained(tiny, sampler, message):
+    module, data = dr_lab.lightning(tiny)
+    data.sampler = sampler
+    with pytest.raises(dr_lab.DrLabError, match=message):
+        fit(module, data, accumulate_grad_batches=2)
 
 
 def test_a_single_last_image_joins_the_batch_before(tiny):

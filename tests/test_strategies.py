@@ -88,6 +88,16 @@ class Reshuffled(Sampling):
         return Draw.of(np.roll(np.arange(len(rows.labels)), self.shift))
 
 
+class Averaged(Cost):
+    def adjust(self, losses, logits, labels, context):
+        return losses.mean()
+
+
+def test_a_loss_that_is_averaged_is_refused(registered):
+    with pytest.raises(DrLabError, match="one loss for each image"):
+        losses(registered(Averaged))
+
+
 class Harmful(Cost):
     raises_recall = False
 

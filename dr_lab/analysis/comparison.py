@@ -84,7 +84,7 @@ class Comparison:
         )
 
     def recommended(self) -> Arm | None:
-        """The highest-scoring of plain training and the strategies that beat it by what may be enough to matter."""
+        """The best of plain training and the strategies that beat it by what may be more than the margin."""
         better = self.verdicts[(self.verdicts.family == "primary") & (self.verdicts.verdict == "better")]
         better = better[np.maximum(better.high, -better.low) > self.question.evaluation.margin]
         winners = set(map(Arm._make, better[ARM].to_numpy()))

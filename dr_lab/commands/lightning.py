@@ -23,7 +23,7 @@ def lightning(
         *overrides: Settings such as "evaluation.folds=3", which take precedence over it.
         strategy: One of the experiment's strategies, which must need only one call of a Trainer.
         fold: The fold, counted from 0.
-        seed: By default, the experiment's first seed.
+        seed: One of `evaluation.seeds`, by default the first.
 
     Returns:
         The module and the data. `fit` and `validate` use the fold's training and validation images, and `test` and
@@ -44,7 +44,8 @@ def lightning(
     cells = (c for c in plan.cells if (c.id.strategy, c.id.fold) == (strategy, fold) and seed in (None, c.id.seed))
     if not (cell := next(cells, None)):
         raise DrLabError(
-            f"This experiment has no cell for {strategy} in fold {fold}. Add it to `strategies` or `evaluation`."
+            f"This experiment has no cell with strategy={strategy}, fold={fold} and seed={seed}. "
+            "Check `strategies`, `evaluation.folds` and `evaluation.seeds`."
         )
     setup, task = cell.setup, cell.tasks[0]
     if any(task.strategy.one(kind) for kind in (Ensemble, Correction, Retraining if setup.finetunes else Refit)):

@@ -55,7 +55,7 @@ def report(run_dir: str | Path) -> Results:
         return Results(folder)
 
 
-def finish(plan: Plan) -> Results:
+def collect_and_report(plan: Plan) -> Results:
     from dr_lab.collecting.collect import collect
 
     tracker, missing = Tracker(plan.experiment, plan.folder), plan.pending()

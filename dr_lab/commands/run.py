@@ -6,7 +6,7 @@ from dr_lab.base.console import counted, say
 from dr_lab.base.errors import DrLabError
 from dr_lab.collecting.other_runs import from_other_run, members_from_other_runs
 from dr_lab.commands import Source
-from dr_lab.commands.report import finish
+from dr_lab.commands.report import collect_and_report
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.loading import load_experiment
 from dr_lab.launch import local
@@ -36,17 +36,17 @@ def run(experiment: Source, *overrides: str) -> Results:
         >>> results.verdicts.query("family == 'primary'").strategy.tolist()
         ['class_weights', 'focal']
     """
-    return run_locally(load_experiment(experiment, overrides), side_by_side=False)
+    return run_locally(load_experiment(experiment, overrides), parallel=False)
 
 
-def run_locally(settings: Experiment, side_by_side: bool, jobs: int | None = None) -> Results:
-    local.check_world(settings.training)
-    plan, pending = prepared(settings)
+def run_locally(settings: Experiment, parallel: bool, jobs: int | None = None) -> Results:
+    local.check_world_size(settings.training)
+    plan, pending = prepare_run(settings)
     if pending or distributed.launched_world_size() > 1:
-        local.run_here(plan, pending, side_by_side, jobs)
+        local.run_here(plan, pending, parallel, jobs)
     results = None
     try:
-        results = finish(plan) if distributed.is_rank_zero() else None
+        results = collect_and_report(plan) if distributed.is_rank_zero() else None
     finally:
         results = distributed.broadcast(results)  # also after an error, or the other ranks would wait for ever
     if not results:
@@ -54,13 +54,15 @@ def run_locally(settings: Experiment, side_by_side: bool, jobs: int | None = Non
     return results
 
 
-def prepared(settings: Experiment, retry: bool = True) -> tuple[Plan, list[Cell]]:
+def prepare_run(settings: Experiment, retry: bool = True) -> tuple[Plan, list[Cell]]:
+    """Makes and checks the plan, says what it holds, and gives the cells that are still to train."""
     plan = make_plan(settings)
     pending = plan.pending()
     say(plan.first.describe())
     for name, reason in plan.skipped.items():
         say(f"Skipping {name}: {reason}.")
-    say(f"{counted(len(plan.cells), 'cell')}, {len(pending)} to train, in {plan.folder.path}")
+    cells = f"{counted(len(plan.cells), 'cell')} (one for each backbone, strategy, fold and seed)"
+    say(f"{cells}, {len(pending)} to train, in {plan.folder.path}")
     if pending:
         from dr_lab.training.worker import check_ready
 

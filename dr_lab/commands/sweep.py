@@ -7,8 +7,8 @@ from dr_lab.base import distributed
 from dr_lab.base.console import say
 from dr_lab.base.errors import DrLabError
 from dr_lab.commands import Source
-from dr_lab.commands.report import finish
-from dr_lab.commands.run import prepared, run_locally
+from dr_lab.commands.report import collect_and_report
+from dr_lab.commands.run import prepare_run, run_locally
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.loading import load_experiment
 from dr_lab.launch import local
@@ -49,16 +49,16 @@ def sweep(
     if wandb:
         from dr_lab.launch.agent import write_sweep_file
 
-        say(f"Create the sweep, then start an agent on each GPU:\n{write_sweep_file(prepared(settings)[0])}")
+        say(f"Create the sweep, then start an agent on each GPU:\n{write_sweep_file(prepare_run(settings)[0])}")
     elif cluster:
         from dr_lab.launch.slurm import Cluster, Slurm
 
         slurm = Slurm(Cluster.read(Path(cluster)), settings)
         if not dry_run:
             slurm.cache_images()
-        plan, pending = (make_plan(settings), []) if dry_run else prepared(settings, retry=False)
+        plan, pending = (make_plan(settings), []) if dry_run else prepare_run(settings, retry=False)
         if not (pending or dry_run):
-            return finish(plan)
+            return collect_and_report(plan)
         with distributed.lock(plan.folder.work("locks", "submit")):
             slurm.submit(plan, partial(_finish_later, settings), dry_run)
     elif dry_run:
@@ -66,7 +66,7 @@ def sweep(
             "--dry-run shows what would go to Slurm, so it needs --cluster. `dr-lab plan` shows the cells."
         )
     else:
-        return run_locally(settings, side_by_side=True, jobs=jobs)
+        return run_locally(settings, parallel=True, jobs=jobs)
     return None
 
 
@@ -84,12 +84,12 @@ def run_variant(number: int) -> None:
     keys = {cell.key for cell in cells}
     if pending := [cell for cell in plan.pending() if cell.key in keys]:
         plan.folder.forget_failures(keys)
-        local.run_here(plan, pending, side_by_side=False)
+        local.run_here(plan, pending, parallel=False)
     raise_if_failed(plan, cells)
     log_objective(plan, cells, agent)
     if not plan.pending():
-        finish(plan)
+        collect_and_report(plan)
 
 
 def _finish_later(settings: Experiment) -> None:
-    finish(make_plan(settings))
+    collect_and_report(make_plan(settings))

@@ -10,6 +10,7 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
+from dr_lab.base.errors import DrLabError
 from dr_lab.data.sampler import Batch, EvaluationSampler, StrategySampler, TorchSamplerAdapter
 
 
@@ -24,6 +25,11 @@ class BatchDataset(Dataset[Batch]):
         return len(self.labels)
 
     def __getitem__(self, batch: Batch) -> Batch:
+        if not isinstance(batch, dict):
+            raise DrLabError(
+                "This data set is read a batch at a time, so use the DataModule's loaders. To choose the images, set "
+                "`data.sampler`; in place of `overfit_batches`, give it a list of a few indices."
+            )
         indices, augmentation = batch["indices"], [batch[name] for name in ("copies", "seeds") if name in batch]
         read = {"inputs": self.inputs(indices, *augmentation), "labels": self.labels[indices]}
         if (partners := batch.get("partners")) is not None:
@@ -91,7 +97,7 @@ class DataModule(LightningDataModule):
             sampler.accumulate = trainer.accumulate_grad_batches
             # On a resume, workers start before Lightning sets the epoch, and `current_epoch` is one too low.
             sampler.set_epoch(trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
-        return TorchSamplerAdapter(self.sampler, sampler) if is_torch_sampler else sampler
+        return TorchSamplerAdapter(self.sampler, sampler, len(self.training)) if is_torch_sampler else sampler
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._loader(self.training, self.training_sampler())

@@ -13,6 +13,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from dr_lab.base import distributed
+from dr_lab.base.errors import DrLabError
 from dr_lab.data.draws import DrawFunction, one_pass
 
 # A sampler gives `indices`, and for training also `copies`, the `seeds` of the augmentation (so that no worker needs
@@ -69,8 +70,11 @@ class StrategySampler(DistributedSampler[Batch]):
 class TorchSamplerAdapter(StrategySampler):
     """Takes the images from any torch sampler or batch sampler, one pass an epoch, and keeps the rest of `like`."""
 
-    def __init__(self, sampler: Any, like: StrategySampler) -> None:
+    def __init__(self, sampler: Any, like: StrategySampler, images: int) -> None:
         super().__init__(**vars(like))
+        if not len(sampler):
+            raise DrLabError("data.sampler is empty.")
+        self.images = images
         self.sampler, self._inner = sampler, getattr(sampler, "sampler", sampler)
         self._gives_batches = np.ndim(next(iter(sampler))) > 0
         self._is_sharded = isinstance(self._inner, DistributedSampler)
@@ -92,6 +96,10 @@ class TorchSamplerAdapter(StrategySampler):
         if not self._gives_batches:
             drawn = np.split(np.array(drawn), self.batch_size * np.arange(1, self.steps))
         indices = np.concatenate(drawn)
+        if not 0 <= indices.min() <= indices.max() < self.images:
+            raise DrLabError(f"data.sampler must give indices into data.training, from 0 to {self.images - 1}.")
+        if min(map(len, drawn)) < self.accumulate * self.num_replicas:
+            raise DrLabError("A batch is too small to share among ranks and accumulated steps. Use drop_last=True.")
         return indices, np.zeros_like(indices), list(map(len, drawn))
 
 

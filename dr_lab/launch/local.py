@@ -19,7 +19,7 @@ HEADS_PER_PROCESS = 40  # which takes as long to start as fifteen do to train
 MOST_HEAD_WORKERS = 8
 
 
-def check_world(training: Training) -> None:
+def check_world_size(training: Training) -> None:
     launched, wanted = distributed.launched_world_size(), training.devices * training.nodes
     if launched != wanted and (launched > 1 or training.nodes > 1):
         raise DrLabError(
@@ -28,7 +28,7 @@ def check_world(training: Training) -> None:
         )
 
 
-def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None = None) -> None:
+def run_here(plan: Plan, cells: list[Cell], parallel: bool, jobs: int | None = None) -> None:
     """`jobs` is the number of cells at once on each GPU, or on a machine without one."""
     from dr_lab.models.hardware import Hardware
     from dr_lab.training.worker import work
@@ -47,9 +47,9 @@ def run_here(plan: Plan, cells: list[Cell], side_by_side: bool, jobs: int | None
     if not jobs and not any(cell.setup.finetunes for cell in cells):
         # A head keeps one core busy, and no GPU.
         environments = [{}] * min(usable_cores(), len(cells) // HEADS_PER_PROCESS, MOST_HEAD_WORKERS)
-    elif side_by_side and on_gpu:
+    elif parallel and on_gpu:
         environments = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in _visible_gpus()] * (jobs or 2)
-    elif side_by_side:
+    elif parallel:
         environments = [{}] * (jobs or usable_cores() // 4)
     if min(len(environments), len(cells)) < 2 or not _workers_know_the_parts(plan):
         work(plan, cells)

@@ -104,7 +104,7 @@ class Slurm:
 
         cached("prepared", key_of(sources, versions_of("images")), prepare)
 
-    def submit(self, plan: Plan, finish: Callable[[], object], dry_run: bool) -> None:
+    def submit(self, plan: Plan, collect_and_report: Callable[[], object], dry_run: bool) -> None:
         jobs = submitted_jobs(self.folder)
         queue = queued_jobs() if jobs else {}
         pending = plan.pending()
@@ -133,7 +133,7 @@ class Slurm:
         if not dry_run:
             # An earlier launch's report must not come last and overwrite this one's.
             earlier = [jobs[REPORT]] if jobs.get(REPORT) in queue else []
-            [jobs[REPORT]] = self._submit(REPORT, [finish], after + earlier, trains=False)
+            [jobs[REPORT]] = self._submit(REPORT, [collect_and_report], after + earlier, trains=False)
             write_record(self.folder.work("slurm", "jobs.json"), jobs)
         rows.append((REPORT, 1, "", "(dry run)" if dry_run else jobs[REPORT]))
         show_table("Each step waits for those above it", ("step", "jobs", "cells", "Slurm id"), rows)

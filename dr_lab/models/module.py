@@ -1,5 +1,6 @@
 """The one LightningModule: a head, with or without a backbone, trained by any strategy."""
 
+import math
 from collections import defaultdict
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -18,7 +19,6 @@ from dr_lab.base.errors import DrLabError
 from dr_lab.base.keys import seed_of
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.config.section import Named
-from dr_lab.data.datamodule import DataModule
 from dr_lab.data.sampler import Batch
 from dr_lab.models.encoder import Encoder
 from dr_lab.models.epoch_metrics import EpochMetrics
@@ -31,8 +31,9 @@ from dr_lab.strategies.strategy import parts_of
 
 LOGGED = ("kappa", "auc", "sensitivity", "specificity", "ppv", "accuracy", "log_loss")
 _CLASSES = TypeAdapter(Classes)
-# On centred features, only the biases can learn the prior, and at the weights' rate they would not get
-# there: plain training would pass for a balanced one. A backbone that trains can shift its features instead.
+# On centred features, only the biases can learn the prior, and at the weights' rate they would learn it
+# too slowly, so that plain training would predict as if the classes were balanced.
+# A backbone that trains can shift its features instead.
 BIAS_LR = 0.05
 
 
@@ -92,10 +93,10 @@ class Classifier(LightningModule):
         """Looked up when training first needs it, so that a checkpoint predicts without the strategy's plugin."""
         return ImbalanceStrategy(parts_of(self._strategy)) if isinstance(self._strategy, list) else self._strategy
 
-    def setup(self, stage: str) -> None:
-        # A sampler of the user's may have another number of steps, and the learning rate follows the epochs.
-        if stage == "fit" and isinstance(data := self.trainer.datamodule, DataModule):  # type: ignore[attr-defined]
-            self.schedule = self.schedule.model_copy(update={"steps": data.training_sampler().steps})
+    def on_train_start(self) -> None:
+        # The user's sampler or Trainer may give an epoch another number of steps, and the schedule counts epochs.
+        steps = math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches)
+        self.schedule = self.schedule.model_copy(update={"steps": steps})
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Logits of shape (batch, classes). `inputs` are RGB images of shape (batch, height, width, 3) on the scale
@@ -121,7 +122,7 @@ class Classifier(LightningModule):
         losses = self.imbalance_strategy.losses(logits, batch["labels"], self.context)
         if shares is not None:
             losses = losses.lerp(self.imbalance_strategy.losses(logits, batch["partner_labels"], self.context), shares)
-        loss = losses.sum() * batch["weight"]
+        loss = losses.sum() * batch["weight"]  # which makes it the mean over the whole batch, on any number of ranks
         self._losses.append(loss.detach())  # read once an epoch, so a GPU is never made to wait
         return loss
 
@@ -138,6 +139,8 @@ class Classifier(LightningModule):
     def on_validation_epoch_end(self) -> None:
         loss = torch.stack(self._losses).mean() if self._losses else torch.zeros((), device=self.device)
         loss = self.trainer.strategy.reduce(loss, reduce_op="mean")
+        if self._losses and not self.trainer.barebones:
+            self.log("train/loss", loss, sync_dist=True)
         self.latest = {"train_loss": float(loss)} | self._log_metrics("val", bool(loss.isfinite()))
 
     def on_test_epoch_end(self) -> None:
@@ -166,10 +169,11 @@ class Classifier(LightningModule):
             by_lr[schedule.lr * schedule.layer_decay**depth] += [p for p in block if p.requires_grad]
         for lr, parameters in by_lr.items():
             groups += _by_decay(parameters, lr, schedule.weight_decay)
+        clips = bool(self._trainer and self._trainer.gradient_clip_val)  # which a fused optimiser forbids in 16 bits
         kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[schedule.optimizer]
-        options = {"momentum": schedule.momentum} if schedule.optimizer == "sgd" else {"fused": True}
+        options = {"momentum": schedule.momentum} if schedule.optimizer == "sgd" else {"fused": not clips}
         optimizer = kind([group for group in groups if group["params"]], lr=schedule.lr, weight_decay=0, **options)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.lr_factor(step))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule.lr_factor(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 

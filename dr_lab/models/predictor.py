@@ -48,8 +48,9 @@ class Predictor(nn.Module):
         self.encoders = nn.ModuleDict({key: Encoder(x.spec, weights_at(x.backbone)) for key, x in distinct.items()})
         self.eval()
 
-    def preprocess(self, paths: Sequence[str | Path]) -> tuple[Tensor, ...]:
+    def preprocess(self, paths: str | Path | Sequence[str | Path]) -> tuple[Tensor, ...]:
         """Reads image files as the run did, and gives the arguments of `forward`."""
+        paths = [paths] if isinstance(paths, str | Path) else paths
         files, batches = [str(Path(path).absolute()) for path in paths], []
         for preprocess, size in self.inputs:
             cache = ImageCache(Recipe.of(preprocess), size)
@@ -62,6 +63,11 @@ class Predictor(nn.Module):
     def forward(self, *images: Tensor) -> Tensor:
         """Takes preprocessed RGB images of shape (batch, height, width, 3) on the scale of 0 to 255, one tensor for
         each of `inputs`. Gives probabilities of shape (batch, classes), before any recalibration or threshold."""
+        shapes = [(*size, 3) for _, size in self.inputs]
+        if [tuple(getattr(batch, "shape", ()))[1:] for batch in images] != shapes:
+            raise DrLabError(
+                f"The model takes batches of images of shape {shapes}. Call model(*model.preprocess(files))."
+            )
         by_input, computed = dict(zip(self._input_keys, images, strict=True)), {}
 
         def features_of(network: Network, flip: str) -> Tensor:

@@ -59,6 +59,7 @@ class FitTask:
         return tasks
 
     def leaves(self) -> list["FitTask"]:
+        """The tasks that each train one model: this one, or those of its ensemble."""
         return [leaf for member in self.members for leaf in member.leaves()] or [self]
 
     def refusal(self) -> str | None:

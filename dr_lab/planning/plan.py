@@ -52,7 +52,7 @@ class Cell:
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        """A digest of each thing that the cell depends on. One that follows from another comes after it."""
+        """A digest of each thing that the cell depends on. A retraining is blamed on the first that changed."""
         experiment, setup, tasks = self.variant.experiment, self.setup, self.tasks
         evaluation, contents = experiment.evaluation, setup.images.contents
         strategies = [task.strategy for trial in tasks for task in (trial, *trial.leaves())]
@@ -76,7 +76,7 @@ class Cell:
 
     @cached_property
     def key(self) -> str:
-        # All the images are there to explain a change. What counts is those that the cell trains on and scores.
+        # "the images" only explains a retraining. The key depends on those that this cell trains on and scores.
         return key_of({name: value for name, value in self.inputs.items() if name != "the images"})
 
 
@@ -94,7 +94,7 @@ class Plan:
 
     @property
     def resolved(self) -> Experiment:
-        """A sweep keeps its open settings open, since its variants may resolve them differently."""
+        """With the defaults that depend on the data filled in. Not for a sweep, whose variants may differ in them."""
         return self.experiment if self.experiment.sweep else self.first.experiment
 
     @cached_property
@@ -130,7 +130,7 @@ def make_plan(experiment: Experiment) -> Plan:
     with distributed.lock(cache_folder("locks") / f"{key_of(experiment.data)}.lock"):
         variants = load_variants(experiments)
         for variant in variants.values():
-            variant.setups  # noqa: B018
+            variant.setups  # noqa: B018 (which caches the images at every backbone's size)
     for variant in {id(variant.dataset): variant for variant in variants.values()}.values():
         variant.dataset.check_images(variant.experiment.data_blocks)
     if len({variant.dataset.classes for variant in variants.values()}) > 1:

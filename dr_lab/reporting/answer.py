@@ -95,7 +95,7 @@ def _why_plain_training(comparison: Comparison, chosen: Arm) -> list[str]:
             certainty += f"The most promising is {strategy_name(promising)}, whose" if len(rivals) > 1 else "Its"
             certainty += f" difference from plain training is {_difference(row)}."
         else:
-            certainty += "No such gain was seen, however."
+            certainty += "None scored higher than plain training, however."
     enough = " by enough to matter" if (rivals.verdict == "better").any() else ""
     return [f"{found} shown to beat it{enough}.", certainty]
 
@@ -110,7 +110,7 @@ def _why_strategy(comparison: Comparison, chosen: Arm) -> list[str]:
     others = [arm for arm in comparison.ranking() if arm not in (chosen, chosen._replace(strategy=BASELINE))]
     if level := [arm_name(arm, comparison) for arm in others if not comparison.beats(chosen, arm)]:
         return [*sentences, f"It is not shown to beat {listed(level)}."]
-    return sentences + ["It also beats every other arm, so it is the best."] * bool(others)
+    return sentences + ["It also beats every other line of the table, so it is the best."] * bool(others)
 
 
 def _against_backbones(comparison: Comparison, chosen: Arm) -> list[str]:
@@ -188,6 +188,11 @@ def _effect_of_tuning(comparison: Comparison, baseline: Arm) -> list[str]:
         f"With {thresholds_name(comparison.metrics)} it is {number(plain.value(metric))}, "
         f"a difference of {_difference(row)}.",
     ]
+    effects = [
+        f"{metric_name(rate, plain.metrics)} from {number(plain.value(rate, 'argmax'))} to {number(plain.value(rate))}"
+        for rate in map(plain.metrics.rate, ("sensitivity", "specificity", "ppv"))
+    ]
+    sentences.append(f"That moves its {listed(effects)}.")
     if rivals := [
         arm for arm in comparison.ranking() if arm.strategy != BASELINE and arm.backbone == baseline.backbone
     ]:
@@ -218,7 +223,7 @@ def definitions(comparison: Comparison) -> list[str]:
     """The terms that this report's numbers depend on."""
     metrics = comparison.metrics
     sentences = [
-        "Plain training uses no imbalance strategy, and an arm is a backbone with a strategy.",
+        "Plain training uses no imbalance strategy.",
         "Untuned means that each image gets its most probable class. Tuned means that "
         + (
             "the given cut points decide."
@@ -228,7 +233,9 @@ def definitions(comparison: Comparison) -> list[str]:
     ]
     if metrics.is_macro("auc"):
         sentences.append("Macro AUC is the mean of the AUCs of each class against the rest.")
-        sentences += ["Positive AUC is that of the positive classes against the rest."] * bool(metrics.classes.positive)
+        sentences += ["Where positive AUC is given, it is that of the positive classes against the rest."] * bool(
+            metrics.classes.positive
+        )
     return sentences + score_definition(comparison)
 
 

@@ -13,7 +13,7 @@ from dr_lab.reporting.report_table import ReportTable, TableEntry
 
 CUES = {
     "size": "size of the image file in pixels",
-    "outline": "outline of the lit area",
+    "outline": "outline of the non-black area",
     "border": "colour of the border",
 }
 
@@ -30,11 +30,9 @@ def shortcut_table(audit: dict[str, Any]) -> ReportTable:
         [TableEntry(CUES[cue]), TableEntry(f"{when} preprocessing"), *(TableEntry(number(x), order=x) for x in scores)]
         for cue, when, *scores in table.itertuples(index=False)
     ]
-    caption = (
-        "How well one cue alone predicts the label, without the anatomy. Chance is a kappa of 0 and an AUC of 0.5."
-    )
+    caption = "How well one property of the images alone predicts the label. Chance is kappa 0 and AUC 0.5."
     title = "macro AUC" if auc == "auc" else "AUC of the positive classes"
-    return ReportTable("shortcuts", caption, ["cue", "measured", "kappa", title], rows)
+    return ReportTable("shortcuts", caption, ["property", "measured", "kappa", title], rows)
 
 
 def overlap_sentences(sets: dict[str, Any]) -> list[str]:

@@ -56,8 +56,9 @@ def _incomplete(record: RunRecord) -> Iterator[str]:
 def _at_chance(comparison: Comparison) -> Iterator[str]:
     if all(comparison.rows_of(comparison.summary, arm).low["auc"] <= 0.5 for arm in comparison.ranking()):
         yield (
-            f"No model is shown to do better than chance: every interval of the {metric_name('auc', comparison.metrics)} "
-            "reaches 0.5. Strategies cannot be compared until the models learn something."
+            f"No model is shown to do better than chance: every interval of the "
+            f"{metric_name('auc', comparison.metrics)} reaches 0.5. "
+            "Strategies cannot be compared until the models learn something."
         )
 
 

@@ -143,10 +143,13 @@ class ComparisonTables:
 
     def more_metrics(self) -> ReportTable:
         rates = map(self.metrics.rate, ("f1", "npv"))
-        names = ["accuracy", "balanced_accuracy", "mcc", *rates, "positive_auc", "average_precision"]
+        names = ["accuracy", "balanced_accuracy", "mcc", *rates, "average_precision"]
+        names += ["positive_auc"] * self.metrics.is_macro("auc")
         names += ["sensitivity_at_specificity", "ppv_at_prevalence", "npv_at_prevalence"]
         columns = {self._name(name): self._value(name) for name in names if name in self.metrics.names}
-        return self._table("more_metrics", "More metrics on the held-out images, tuned.", columns)
+        return self._table(
+            "more_metrics", "More metrics on the held-out images, tuned. MCC is the Matthews correlation.", columns
+        )
 
     def calibration(self) -> ReportTable:
         columns = {
@@ -204,7 +207,8 @@ class ComparisonTables:
         columns |= {"seconds": mean("seconds", 1), "settings": settings}
         caption = (
             "A gap is the tuned score on the training images minus that on the held-out images, so a large one means "
-            "overfitting. The other columns give the work of one cell, counting a shared network in full."
+            "overfitting. The other columns are means over the folds and seeds. The kept epoch is the one "
+            "whose model was used, and the settings are the strategy's options."
         )
         return self._table("effort", caption, columns)
 

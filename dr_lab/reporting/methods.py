@@ -21,7 +21,7 @@ from dr_lab.run_folder.finished import FinishedRun
 WEIGHTS = {"pretrained": "timm's pretrained weights", "random": "random weights"}
 FEATURES = {
     "pooled": "pooled output",
-    "stages": "pooled output and statistics of four stages",
+    "stages": "features from four depths of the network",
     "map": "last feature map",
 }
 OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
@@ -131,7 +131,7 @@ def _training(folder: FinishedRun, comparison: Comparison) -> Iterator[str]:
         yield f"All strategies shared one augmentation ({'; or '.join(transforms)})."
         if frozen:
             views = _values(frozen, "views")
-            yield f"A frozen backbone gave {views} fixed view{'s' * (views != '1')} of each image beside the plain one."
+            yield f"A frozen backbone saw each image and {views} augmented version{'s' * (views != '1')} of it."
     else:
         yield "There was no base augmentation."
 
@@ -198,8 +198,8 @@ def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
         "sensitivity were pooled over the folds of a seed.",
         *["Macro AUC is the mean of the AUCs of each class against the rest."] * metrics.is_macro("auc"),
         *score_definition(comparison),
-        f"Standard errors combined a jackknife over up to {BLOCKS} blocks of patients with the variance between seeds "
-        "and between folds, and allowed for overlapping training sets.",
+        f"Standard errors combined a jackknife over up to {BLOCKS} random blocks of the groups with the "
+        "variance between seeds and between folds, and allowed for overlapping training sets.",
         "The primary comparison was of each strategy with plain training, both tuned, "
         f"on held-out {metric_name(question.metric, metrics)}, "
         f"by paired t tests with Holm's correction at 5% and an equivalence margin of {question.evaluation.margin:g}.",

@@ -26,6 +26,9 @@ class Results:
         # Unparsed, since the command line never looks at them.
         self._files = {name: folder.read(name) for name in (SCORED_TABLE, "summary.csv", "verdicts.csv")}
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def __repr__(self) -> str:
         return f"Results({self.path})"
 

@@ -71,6 +71,8 @@ class FinishedRun(RunFolder):
         return [name for name in self.inventory.files if name in RESULT_FILES or name.startswith(REPORT_FOLDERS)]
 
     def read(self, name: str) -> bytes:
+        if self.path.is_file():
+            raise DrLabError(f"{self.path} is a file. Give the run folder, such as runs/demo.")
         path, files = self.path / name, self.inventory.files
         if self._format and self._format > FORMAT:
             raise DrLabError(f"{self.path} was written by a newer dr-lab (format {self._format}). Upgrade.")

@@ -60,6 +60,10 @@ def load_plugin(plugin: str) -> None:
         raise
     except Exception as error:  # the user's own code
         fix = f". For the file, write {plugin}.py" if Path(f"{plugin}.py").is_file() else ""
+        if getattr(error, "code", None) == "model-field-missing-annotation":
+            raise DrLabError(
+                f"plugins: in {plugin}, an option lacks its type. Write it as `power: float = 1.0`."
+            ) from None
         raise DrLabError(f"plugins: {plugin} cannot be loaded: {type(error).__name__}: {error}{fix}") from None
 
 

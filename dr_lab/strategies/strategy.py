@@ -85,10 +85,24 @@ class ImbalanceStrategy:
 
     def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
         loss = self.one(kinds.Loss)
-        losses = loss.losses(logits, labels, context) if loss else kinds.cross_entropy(logits, labels)
+        losses = (
+            _one_each(loss, loss.losses(logits, labels, context), labels)
+            if loss
+            else kinds.cross_entropy(logits, labels)
+        )
         for cost in self.all(kinds.Cost):
-            losses = cost.adjust(losses, logits, labels, context)
+            losses = _one_each(cost, cost.adjust(losses, logits, labels, context), labels)
         return losses
+
+
+def _one_each(part: Part, losses: Tensor, labels: Tensor) -> Tensor:
+    """A mean would be averaged again, and so would train another model without any error."""
+    if (shape := tuple(getattr(losses, "shape", ()))) != labels.shape:
+        raise DrLabError(
+            f"{part.name} must return one loss for each image, of shape (batch,), and not of shape {shape}. "
+            'Do not average them: with a loss from torch, pass reduction="none".'
+        )
+    return losses
 
 
 def parts_of(entries: Any, where: str = "strategies") -> tuple[Part, ...]:
