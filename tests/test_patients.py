@@ -69,7 +69,7 @@ def test_an_external_set_in_the_same_root_is_grouped_like_the_data(tmp_path, gro
     overrides = f"data={{labels: first.csv, {grouping}}}", f"external.x={{root: {root}, labels: later.csv}}"
     results = dr_lab.run(experiment(root, tmp_path / "run"), *overrides, "strategies=none")
     assert set(results.predictions.query("set == 'x'").image) == set(table.image[table.pid.isin([0, 11])])
-    assert "x: 10 images left out" in (results.path / "report.html").read_text()
+    assert "We left 10 images out of the external set x" in (results.path / "report.html").read_text()
 
 
 def test_equal_ids_in_another_root_reach_the_report_until_they_are_settled(tiny, tmp_path):
