@@ -10,7 +10,7 @@ augmentation: []
 backbones:
   - vgg16: {features: map}
 head: {hidden: [128], dropout: 0.3, weight_decay: 0.001}
-strategies: [augment_to_balance, prior_bias, class_weights]
+strategies: [{augment_to_balance: {all_classes: false}}, prior_bias, class_weights]
 training: {mode: frozen, lr: 2e-4, batch_size: 128, epochs: 20}
 inference: {folds: median}
 evaluation: {test: 0.2, folds: 5, seeds: [0], metric: auc}

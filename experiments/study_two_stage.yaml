@@ -4,8 +4,8 @@ preprocess: {recipe: fundus_otsu, size: 331}
 augmentation: []
 backbones: [nasnetalarge]
 strategies:
-  - two_stage: {first: none, second: smote_geometric}
-  - smote_geometric: {up_to: 16335}
+  - two_stage: {first: none, second: {smote_geometric: {all_classes: false}}}
+  - smote_geometric: {up_to: 16335, all_classes: false}
 training:
   mode: finetune
   budget: natural

@@ -14,7 +14,7 @@ from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.predictions import DECISIONS, Predictions
 from dr_lab.analysis.registry import metric_of
 from dr_lab.analysis.scoring import Scores, score
-from dr_lab.analysis.statistics import interval, judge
+from dr_lab.analysis.statistics import intervals, judge
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.config.experiment import BASELINE, HELD_OUT
@@ -22,6 +22,7 @@ from dr_lab.config.experiment import BASELINE, HELD_OUT
 ARM = ["variant", "backbone", "strategy"]
 CELL = [*ARM, "seed", "fold"]
 VERDICT = ["set", "decision", "metric", "difference", "low", "high", "p", "verdict"]
+TO_SETTLE = ["detectable", "times_the_patients", "times_the_seeds"]
 
 
 class Arm(NamedTuple):
@@ -49,6 +50,7 @@ class Question:
     variant: str = ""  # of the primary family
     two_label_sets: dict[str, TwoLabels] = field(default_factory=dict)
     cascades: dict[str, str] = field(default_factory=dict)  # each two-stage strategy's healthy class
+    folds_vary: bool = False  # whether each seed has other folds
 
     @property
     def metric(self) -> str:
@@ -129,6 +131,7 @@ def compare(
                 question.evaluation,
                 is_external=name != HELD_OUT,
                 runtime=(runtimes or {}).get(arm, 0),
+                folds_vary=question.folds_vary,
             )
     return Comparison(
         question, dict(scores), _summary(scores), _verdicts(scores, question), _backbones(scores, question)
@@ -194,10 +197,12 @@ def _table(blocks: list[dict[str, object]], columns: list[str]) -> pd.DataFrame:
 def _summary(scores: dict[str, dict[Arm, Scores]]) -> pd.DataFrame:
     blocks = []
     for name, arms in scores.items():
-        for arm, scored in arms.items():
-            lowest, highest = np.array([(metric.lowest, metric.highest) for metric in map(metric_of, scored.names)]).T
+        like = next(iter(arms.values()))
+        lowest, highest = np.array([(metric.lowest, metric.highest) for metric in map(metric_of, like.names)]).T
+        ends = {x: np.stack(intervals([one.estimates[x] for one in arms.values()], like.is_rate), 1) for x in DECISIONS}
+        for index, (arm, scored) in enumerate(arms.items()):
             for decision, estimate in scored.estimates.items():
-                low, high = interval(estimate, scored.is_proportion)
+                low, high = ends[decision][index]
                 values = {"decision": decision, "metric": scored.names, "value": estimate.value}
                 values |= {
                     "low": low.clip(lowest),
@@ -213,8 +218,7 @@ def _signs(scores: Scores) -> np.ndarray:
 
 
 def _judge(like: Scores, differences: list, question: Question) -> dict[str, np.ndarray]:
-    counts_decisions = np.isin(like.names, like.metrics.of_decisions)
-    return judge(differences, counts_decisions, _signs(like), question.evaluation.margin)
+    return judge(differences, _signs(like), question.evaluation.margin)
 
 
 def _judged_pairs(
@@ -242,7 +246,7 @@ def _verdicts(scores: dict[str, dict[Arm, Scores]], question: Question) -> pd.Da
         pairs = [(arm, arm._replace(strategy=BASELINE)) for arm in arms]
         return [(one, other) for one, other in pairs if one != other and other in arms]
 
-    table = _table([row for _, row in _judged_pairs(scores, question, against_baseline)], [*ARM, *VERDICT])
+    table = _table([row for _, row in _judged_pairs(scores, question, against_baseline)], [*ARM, *VERDICT, *TO_SETTLE])
     primary = (table.variant == question.variant) & (table.set == HELD_OUT) & (table.decision == "tuned")
     return table.assign(family=np.where(primary & (table.metric == question.metric), "primary", "exploratory"))
 

@@ -17,6 +17,9 @@ SWEEPS = 4
 # How far an image's label is replaced by its recalibrated probabilities. With hard labels alone, a cut
 # point chases the few images beside it.
 LABEL_SOFTENING = 0.5
+# With this many images of the rarest class, the softening is halfway from there to 1. At 1 the labels only set the
+# calibration, and the threshold is the one that theory gives for it, such as the prior for balanced accuracy.
+FEW_IMAGES = 50
 ONE_SIDED = ("sensitivity", "specificity", "ppv", "npv")
 
 Objective = Callable[[np.ndarray], np.ndarray]
@@ -82,7 +85,8 @@ def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> Tun
         return Tuning(calibration, np.array(aim.cut_points))
     targets = np.eye(len(classes))[labels]
     if not (aim.sensitivity or aim.specificity):  # a promised rate is counted on the true labels
-        targets += LABEL_SOFTENING * (recalibrated(probabilities, calibration) - targets)
+        softening = 1 - (1 - LABEL_SOFTENING) * (rarest := targets.sum(0).min()) / (rarest + FEW_IMAGES)
+        targets += softening * (recalibrated(probabilities, calibration) - targets)
     fit = _fit_cuts if classes.ordered else _fit_offsets
     return Tuning(calibration, fit(probabilities, targets, classes, _objective(metrics)))
 

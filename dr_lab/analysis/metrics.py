@@ -66,6 +66,40 @@ class Metrics:
         rate = metric if metric.kind == "rate" else METRICS["sensitivity"]
         return float(rate.compute(*outcomes(two_by_two(confusion, self._counted_as_positive(label))))[1])
 
+    def one_case(self, names: list[str], confusion: np.ndarray, patients: np.ndarray) -> np.ndarray:
+        """How far each metric could move with one more patient, if that patient were predicted wrongly and not rightly.
+
+        `patients` counts those of each class. A wrong prediction is a neighbouring grade, or the commonest other class.
+        """
+        images, count = confusion.sum(1), len(self.classes)
+        if self.classes.ordered:
+            errors = [(true, said) for true in range(count) for said in (true - 1, true + 1) if 0 <= said < count]
+        else:
+            same_side = self.classes.is_positive[:, None] == self.classes.is_positive
+            errors = list(
+                enumerate((np.where(same_side, images, images + images.sum()) - np.eye(count) * 1e12).argmax(1))
+            )
+        added, each = np.repeat(confusion[None, None], len(errors), 1).repeat(2, 0), images / patients.clip(1)
+        for number, (true, said) in enumerate(errors):
+            added[0, number, true, true] += each[true]
+            added[1, number, true, said] += each[true]
+        counted = self.of_confusion(added, [name for name in names if name in self.of_decisions])
+        steps = {name: np.nan_to_num(np.abs(right - wrong)).max() for name, (right, wrong) in counted.items()}
+
+        def step(name: str) -> float:
+            kind, label = metric_of(name).kind, parse_name(name)[2]
+            if kind == "curve":  # a missed case ranks halfway down, on average
+                sides = [self._counted_as_positive(x) for x in (self.classes.names if self.is_macro(name) else [label])]
+                fewest = min(min(patients[side].sum(), patients[~side].sum()) for side in sides)
+                return (0.5 if parse_name(name)[1] == "auc" else 1) / (fewest + 1) / len(sides)
+            if kind in OF_CALIBRATION:  # a case of the rarest class gets only its prevalence
+                return -np.log((patients.min() + 1) / (patients.sum() + 1)) / (patients.sum() + 1)
+            return steps.get(name, 0.0)
+
+        values = {name: step(name) for name in names}
+        terms = [abs(weight) * values[name] for name, weight in self.evaluation.score.items() if name in values]
+        return np.array([max(values[name], *terms) if name == "score" else values[name] for name in names])
+
     def of_confusion(self, confusion: np.ndarray, names: Iterable[str]) -> Values:
         """`confusion` has the shape (..., true class, decision)."""
         table = functools.cache(lambda label: two_by_two(confusion, self._counted_as_positive(label)))

@@ -26,8 +26,7 @@ class Metric:
     kind: Kind
     compute: Callable[..., Any] = NotImplemented
     higher_is_better: bool | None = True  # None if neither direction is better
-    is_proportion: bool = False  # which gets Wilson's interval
-    lowest: float = -math.inf  # where any other interval is cut off
+    lowest: float = -math.inf  # where its intervals are cut off
     highest: float = math.inf
     per_class: bool = False  # also given for each class against the rest, as `name[class]`
     of_positives: bool = False  # it is about the positive classes, and so needs some
@@ -39,9 +38,9 @@ class Metric:
         return {True: 1, False: -1, None: 0}[self.higher_is_better]
 
 
-_rate = partial(Metric, kind="rate", is_proportion=True, per_class=True, of_positives=True)
+_rate = partial(Metric, kind="rate", lowest=0, highest=1, per_class=True, of_positives=True)
 _agreement = partial(Metric, kind="agreement", per_class=True)
-_of_positives = partial(Metric, is_proportion=True, of_positives=True)
+_of_positives = partial(Metric, lowest=0, highest=1, of_positives=True)
 _error = partial(Metric, higher_is_better=False, lowest=0)
 
 METRICS: dict[str, Metric] = {
@@ -56,13 +55,13 @@ METRICS: dict[str, Metric] = {
     "npv_at_prevalence": _of_positives(
         "NPV at prevalence {at_prevalence:g}", "prevalence", formulas.npv_at, uses_settings=True
     ),
-    "kappa": _agreement("kappa", compute=formulas.kappa, highest=1),
-    "mcc": _agreement("MCC", compute=lambda counts, _: formulas.matthews_correlation(counts), highest=1),
-    "accuracy": _agreement("accuracy", compute=lambda counts, _: formulas.accuracy(counts), is_proportion=True),
+    "kappa": _agreement("kappa", compute=formulas.kappa, lowest=-1, highest=1),
+    "mcc": _agreement("MCC", compute=lambda counts, _: formulas.matthews_correlation(counts), lowest=-1, highest=1),
+    "accuracy": _agreement("accuracy", compute=lambda counts, _: formulas.accuracy(counts), lowest=0, highest=1),
     "balanced_accuracy": _agreement(
-        "balanced accuracy", compute=lambda counts, _: formulas.balanced_accuracy(counts), is_proportion=True
+        "balanced accuracy", compute=lambda counts, _: formulas.balanced_accuracy(counts), lowest=0, highest=1
     ),
-    "auc": Metric("AUC", "curve", lambda curve, _: curve.auc(), is_proportion=True, per_class=True),
+    "auc": Metric("AUC", "curve", lambda curve, _: curve.auc(), lowest=0, highest=1, per_class=True),
     "average_precision": _of_positives("average precision", "curve", lambda curve, _: curve.average_precision()),
     "sensitivity_at_specificity": _of_positives(
         "sensitivity at specificity {at_specificity:g}",

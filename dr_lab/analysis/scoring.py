@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dr_lab.analysis.formulas import confusion_matrices
+from dr_lab.analysis.formulas import confusion_matrices, ratio
 from dr_lab.analysis.metrics import Metrics, Values
 from dr_lab.analysis.predictions import DECISIONS, Predictions
 from dr_lab.analysis.registry import OF_CALIBRATION, RECALIBRATED, metric_of
-from dr_lab.analysis.statistics import Estimate, blocks_of
+from dr_lab.analysis.uncertainty import Estimate, blocks_of
 from dr_lab.config.evaluation import Evaluation
 
 
@@ -24,8 +24,9 @@ class Scores:
         return float(self.estimates[decision].value[self.names.index(metric)])
 
     @property
-    def is_proportion(self) -> np.ndarray:
-        return np.array([metric_of(name).is_proportion for name in self.names])
+    def is_rate(self) -> np.ndarray:
+        """Whether each metric is one count over another, such as sensitivity."""
+        return np.array([metric_of(name).kind == "rate" and not name.startswith("macro_") for name in self.names])
 
     @property
     def prevalence(self) -> float:
@@ -34,7 +35,13 @@ class Scores:
         return float(counts[classes.is_positive].sum() / counts.sum()) if classes.positive else np.nan
 
 
-def score(cells: list[list[Predictions]], evaluation: Evaluation, is_external: bool, runtime: float = 0) -> Scores:
+def score(
+    cells: list[list[Predictions]],
+    evaluation: Evaluation,
+    is_external: bool,
+    runtime: float = 0,
+    folds_vary: bool = False,
+) -> Scores:
     """`cells` is by seed, then fold. Probabilities of different models are never pooled."""
     metrics = Metrics(cells[0][0].classes, evaluation)
     count, shape = len(metrics.classes), (len(cells), len(cells[0]))
@@ -50,6 +57,7 @@ def score(cells: list[list[Predictions]], evaluation: Evaluation, is_external: b
     ]
     threshold_free = {name: np.reshape([values[name] for values in each], (*shape, -1)) for name in each[0]}
 
+    patients = count_patients(cells[0])
     estimates, mean_confusions, rates = {}, {}, metrics.names_of("rate", "prevalence")
     for decision in DECISIONS:
         removed = np.zeros((len(flat), len(left_out), count, count))
@@ -74,9 +82,17 @@ def score(cells: list[list[Predictions]], evaluation: Evaluation, is_external: b
             np.stack([samples[name] for name in names]),
             np.stack([by_cell[name] for name in names]),
             np.array([metrics.support(name, mean_confusions[decision]) for name in names]),
+            metrics.one_case(names, mean_confusions[decision], patients),
             is_external,
+            folds_vary and shape[0] > 1 and shape[1] > 1,
         )
     return Scores(metrics, names, estimates, mean_confusions, cells)
+
+
+def count_patients(folds: list[Predictions]) -> np.ndarray:
+    """The number of groups that hold an image of each class."""
+    pairs = np.unique(np.concatenate([fold.groups * len(fold.classes) + fold.labels for fold in folds]))
+    return folds[0].classes.count(pairs % len(folds[0].classes))
 
 
 def _of_probabilities(metrics: Metrics, cell: Predictions, kept: np.ndarray) -> Values:
@@ -92,5 +108,7 @@ def _of_probabilities(metrics: Metrics, cell: Predictions, kept: np.ndarray) -> 
 
 def _mean_over_cells(values: np.ndarray) -> np.ndarray:
     """A metric that one cell lacks is undefined: a mean of the others would mislead."""
-    # A block may hold a fold's only case of a class; that fold then keeps its value.
-    return np.where(np.isnan(values), values[..., :1], values).mean((0, 1))
+    # A block may hold a fold's only case of a class. Without that case, the other folds speak alone.
+    defined = ~np.isnan(values)
+    mean = ratio(np.where(defined, values, 0).sum((0, 1)), defined.sum((0, 1)))
+    return mean if defined[..., 0].all() else np.full_like(mean, np.nan)

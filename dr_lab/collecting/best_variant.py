@@ -3,8 +3,6 @@
 import copy
 from collections import defaultdict
 
-import numpy as np
-
 from dr_lab.collecting.cell_results import CellResult
 from dr_lab.config.sweep import BEST
 from dr_lab.planning.plan import Plan
@@ -26,15 +24,13 @@ def can_choose_variant(plan: Plan) -> bool:
 
 
 def best_variants(results: list[CellResult]) -> list[CellResult]:
-    rivals: dict[tuple, dict[str, list[CellResult]]] = defaultdict(lambda: defaultdict(list))
+    rivals: dict[tuple, list[CellResult]] = defaultdict(list)
     for result in results:
-        rivals[result.id.backbone, result.id.strategy, result.id.fold][result.id.variant].append(result)
-    best = []
-    for variants in rivals.values():
-        seeds = max(variants.values(), key=lambda seeds: float(np.mean([one.validation_score() for one in seeds])))
-        for result in map(copy.copy, seeds):  # which keeps its tuning
-            settings = f"{result.id.variant} {result.record.settings}".strip()
-            result.record = result.record.model_copy(update={"settings": settings})
-            result.id = result.id.model_copy(update={"variant": BEST})
-            best.append(result)
+        # Never across seeds: they have other folds, so one seed validates on images that another holds out.
+        rivals[result.id.backbone, result.id.strategy, result.id.fold, result.id.seed].append(result)
+    best = [copy.copy(max(variants, key=CellResult.validation_score)) for variants in rivals.values()]
+    for result in best:  # each copy has kept its tuning
+        settings = f"{result.id.variant} {result.record.settings}".strip()
+        result.record = result.record.model_copy(update={"settings": settings})
+        result.id = result.id.model_copy(update={"variant": BEST})
     return best

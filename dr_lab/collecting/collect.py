@@ -18,6 +18,7 @@ from dr_lab.collecting.prediction_tables import prediction_tables
 from dr_lab.config.experiment import HELD_OUT, MAIN, TRAINING, VALIDATION
 from dr_lab.config.sweep import BEST
 from dr_lab.config.yaml_files import dump_experiment
+from dr_lab.data.splits import INNER_FOLDS
 from dr_lab.models.spec import weights_in
 from dr_lab.planning.plan import Plan
 from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
@@ -61,6 +62,7 @@ def _cell_row(result: CellResult) -> dict[str, Any]:
         "seconds": round(record.seconds, 2),
         "runtime": record.runtime,
         "hardware": record.hardware,
+        "penalty": record.fits[0].penalty if record.fits else None,
     }
 
 
@@ -106,17 +108,19 @@ def _record(plan: Plan, results: list[CellResult]) -> RunRecord:
             for name, covered in one.dataset.stands_for.items()
         },
         {name: healthy for name, part in ensembles.items() if part and (healthy := part.healthy_class(classes))},
+        variant.splits.vary_by_seed,
     )
     facts = {
         "split": variant.splits.method,
         "folds": variant.splits.fold_names,
         "has_own_validation": variant.splits.has_given_validation,
+        "inner_folds": INNER_FOLDS if variant.cross_fits else 0,
         "label_column": dataset.manifests[MAIN].label_column,
         "untrained_copies": variant.splits.untrained_duplicates,
         "test_images": len(variant.splits.test),
         "intensity": dataset.preprocess.intensity,
         "steps": [name for name, _ in dataset.cache.recipe.steps],
-        "trials": max(map(len, strategies.values())),
+        "trials": max(len(cell.tasks) for cell in {cell.id.arm: cell for cell in plan.cells}.values()),
         "variants": list(plan.variants),
     }
     others = {id(x.dataset): (name, x.dataset) for name, x in plan.variants.items() if x.dataset is not dataset}

@@ -40,7 +40,7 @@ def lightning(
         >>> torch.cat(trainer.predict(module, datamodule=data)).shape
         torch.Size([150, 5])
     """
-    plan = make_plan(load_experiment(experiment, overrides))
+    plan = make_plan(load_experiment(experiment, [*overrides, "training.solver=gradient"]))
     cells = (c for c in plan.cells if (c.id.strategy, c.id.fold) == (strategy, fold) and seed in (None, c.id.seed))
     if not (cell := next(cells, None)):
         raise DrLabError(

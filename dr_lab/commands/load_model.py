@@ -45,11 +45,12 @@ def load_model(
         >>> model(*model.preprocess(["new.png"])).shape, model.classes
         (torch.Size([1, 5]), ('0', '1', '2', '3', '4'))
     """
-    from dr_lab.models.predictor import Predictor
+    from dr_lab.models.predictor import Predictor, load_heads
 
     folder = FinishedRun(Path(run_dir))
     classes, folds = folder.record.question.classes, choose_models(folder, strategy, backbone, fold, seed)
-    return Predictor(mean_of([saved.model for saved in folds], len(classes)), folder.checked_weights, classes.names)
+    model = mean_of([saved.model for saved in folds], len(classes))
+    return Predictor(model, load_heads(model, folder.checked_weights), folder.checked_weights, classes.names)
 
 
 def choose_models(

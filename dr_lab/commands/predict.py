@@ -112,7 +112,7 @@ def _probabilities(folder: FinishedRun, models: list[SavedModel], table: pd.Data
     """Of the readable images, for each model. Fills in the others' `error`."""
     from dr_lab.models.features import FeatureCache
     from dr_lab.models.hardware import Hardware
-    from dr_lab.models.predictor import predict_from_cache
+    from dr_lab.models.predictor import load_heads, predict_from_cache
 
     networks = [network for model in models for network in networks_in(model.model)]
     for key in {key for model in models for key in weights_in(model.model)}:
@@ -144,4 +144,7 @@ def _probabilities(folder: FinishedRun, models: list[SavedModel], table: pd.Data
     def cache_of(network: Network) -> FeatureCache:
         return feature_cache(network.spec, network.backbone, network.input_key)
 
-    return [predict_from_cache(model.model, np.arange(len(keys)), cache_of, folder.weights) for model in models]
+    return [
+        predict_from_cache(model.model, np.arange(len(keys)), cache_of, load_heads(model.model, folder.weights))
+        for model in models
+    ]

@@ -9,7 +9,7 @@ from dr_lab.base.errors import suggestion
 from dr_lab.config.data import Data, External, Preprocess
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.config.section import Many, Named, Section, Text, unique
-from dr_lab.config.training import DEFAULT_BACKBONE, Backbone, Head, Inference, Pretrain, Training
+from dr_lab.config.training import DEFAULT_BACKBONE, GRADIENT_SETTINGS, Backbone, Head, Inference, Pretrain, Training
 
 BASELINE = "none"
 FIRST_STRATEGIES: list[Named] = [
@@ -73,6 +73,18 @@ class Experiment(Section):
     def finetunes(self, backbone: Backbone) -> bool:
         return self.training.mode == "finetune" and not backbone.frozen
 
+    @property
+    def gradient_settings(self) -> list[str]:
+        """The keys that ask for training by gradient descent, where a head could otherwise be solved exactly."""
+        usual = Training()
+        keys = [
+            f"training.{key}"
+            for key in ("mode", *GRADIENT_SETTINGS)
+            if getattr(self.training, key) != getattr(usual, key)
+        ]
+        others = {"head.hidden": self.head.hidden, "head.dropout": self.head.dropout, "monitor": self.monitor}
+        return keys + [key for key, value in others.items() if value]
+
     @model_validator(mode="after")
     def _blocks_agree(self) -> Self:
         backbones = [backbone.name for backbone in self.backbones]
@@ -85,6 +97,8 @@ class Experiment(Section):
         for name in self.external:
             if name in taken or ":" in name:
                 raise ValueError(f"external: '{name}' cannot name an external set; choose another name")
+        if self.training.solver == "exact" and self.gradient_settings:
+            raise ValueError(f"{self.gradient_settings[0]} needs gradient descent, so set training.solver=gradient")
         if self.training.blocks and self.training.mode == "frozen":
             raise ValueError("training.blocks trains part of the backbone, so it needs training.mode=finetune")
         if self.training.mode == "finetune" and not any(map(self.finetunes, self.backbones)):

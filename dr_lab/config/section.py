@@ -19,10 +19,10 @@ class Section(BaseModel):
             return {}
         if not isinstance(given, dict):
             return given
-        if unknown := [str(key) for key in given if key not in cls.model_fields]:
+        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
+        if unknown := [str(key) for key in given if key not in fields]:
             raise ValueError(" ".join(f"unknown key '{key}'. {cls._hint(key)}" for key in unknown))
         # Where None is no value of its own, it asks for the default.
-        fields = cls.model_fields
         return {k: v for k, v in given.items() if v is not None or NoneType in get_args(fields[k].annotation)}
 
     @classmethod

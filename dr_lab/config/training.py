@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from dr_lab.config.data import Data, Size
 from dr_lab.config.section import Many, Section, name_and_options
@@ -36,13 +36,22 @@ class Head(Section):
     weight_decay: Annotated[float, Field(ge=0)] | None = None
 
 
+class Search(Section):
+    """`{try: [...]}`: every strategy tries each value, and the validation images choose."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    values: Many[Annotated[float, Field(gt=0)]] = Field(alias="try", min_length=1, max_length=20)
+
+
 class Training(Section):
     mode: Literal["frozen", "finetune"] = "frozen"
+    solver: Literal["auto", "exact", "gradient"] = "auto"
     epochs: Annotated[int, Field(ge=1, le=10_000)] | None = None
     batch_size: Annotated[int, Field(ge=2)] | None = None
     accumulate: Count = 1
     optimizer: Literal["adam", "adamw", "sgd"] | None = None
-    lr: Annotated[float, Field(gt=0)] | None = None
+    lr: Annotated[float, Field(gt=0)] | Search | None = None
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(0.01, ge=0)
@@ -63,6 +72,13 @@ class Training(Section):
     precision: Literal["auto", "full", "bf16", "fp16"] = "auto"
     compile: bool = False
     workers: Annotated[int, Field(ge=0)] | None = None
+
+
+# They mean nothing to a head that is solved exactly.
+GRADIENT_SETTINGS = (
+    *("epochs", "batch_size", "accumulate", "optimizer", "lr", "momentum", "schedule", "step_every", "step_factor"),
+    *("patience", "stop_metric", "budget", "rounds", "keep_if"),
+)
 
 
 class Pretrain(Section):

@@ -1,5 +1,6 @@
 """Splits groups of images into training, validation and held-out images."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from dr_lab.config.evaluation import Evaluation
 
 MAX_FOLDS = 100
 MOST_DRAWS = 20
+INNER_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Splits:
     method: str
     has_given_validation: bool  # given with the data, and so the same for every seed
     untrained_duplicates: int = 0  # images that are not trained on, since a given subset holds out a duplicate of them
+
+    @property
+    def vary_by_seed(self) -> bool:
+        return len({split.held_out.tobytes() for split in self.by_fold_and_seed.values()}) > len(self.fold_names)
 
 
 def describe_untrained_duplicates(count: int) -> str:
@@ -84,7 +90,7 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
         if set(names) <= {"train", "val", "test"}:
             names = ["test" if "test" in names else "val"]
             validation = rows[(rows.subset == "val") & (names == ["test"])]
-        held_out = [rows.subset == name for name in names]
+        held_out = {(fold, seed): rows.subset == name for fold, name in enumerate(names) for seed in evaluation.seeds}
         method = "the official split" if not column else f"the subsets in the column '{column}'"
     else:
         kfold = evaluation.split == "kfold"
@@ -92,9 +98,10 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
         if evaluation.test:
             rows, test = set_aside(rows, evaluation.test, evaluation.split_seed, 0)
         shares = [1.0] * evaluation.folds if kfold else [evaluation.holdout, 1 - evaluation.holdout]
-        fold_of = _split_numbers(rows, shares, evaluation.split_seed, 1)
-        held_out = [fold_of == fold for fold in range(evaluation.folds if kfold else 1)]
-        names = [str(fold) for fold in range(len(held_out))]
+        names, held_out = [str(fold) for fold in range(evaluation.folds if kfold else 1)], {}
+        for seed in evaluation.seeds:  # new folds for each seed, so that the luck of the folds averages out
+            fold_of = _split_numbers(rows, shares, evaluation.split_seed, 1, seed if kfold else 0)
+            held_out |= {(fold, seed): fold_of == fold for fold in range(len(names))}
         method = (
             f"stratified {evaluation.folds}-fold cross-validation"
             if kfold
@@ -103,22 +110,22 @@ def make_splits(rows: pd.DataFrame, classes: Classes, evaluation: Evaluation, co
 
     splits = {}
     duplicates: set[int] = set()
-    for fold, is_held_out in enumerate(held_out):
+    for fold, seed in itertools.product(range(len(names)), evaluation.seeds):
+        is_held_out = held_out[fold, seed]
         rest = rows.loc[~is_held_out, ["target", "group"]].drop(validation.index)
         # Publishers often augment before they split. Their test subset stays whole, and its duplicates are not learnt.
         given_validation = validation[~validation.group.isin(rows.group[is_held_out])]
         is_duplicate = rest.group.isin(rows.group[is_held_out]) | rest.group.isin(validation.group)
         duplicates.update(rest.index[is_duplicate], validation.index.difference(given_validation.index))
         rest = rest[~is_duplicate]
-        for seed in evaluation.seeds:
-            # Each seed has other validation images, so that their luck averages out and shows as seed noise.
-            train, checked = (
-                (rest, given_validation) if len(validation) else _validation_split(rest, evaluation, fold, seed)
-            )
-            _check_every_class({"training": train, "validation": checked}, classes, names[fold])
-            splits[fold, seed] = Split(
-                *(subset.to_numpy() for subset in (train.index, checked.index, rows.index[is_held_out]))
-            )
+        # Each seed has other validation images, so that their luck averages out and shows as seed noise.
+        train, checked = (
+            (rest, given_validation) if len(validation) else _validation_split(rest, evaluation, fold, seed)
+        )
+        _check_every_class({"training": train, "validation": checked}, classes, names[fold])
+        splits[fold, seed] = Split(
+            *(subset.to_numpy() for subset in (train.index, checked.index, rows.index[is_held_out]))
+        )
     return Splits(splits, names, test.index.to_numpy(), method, len(validation) > 0, len(duplicates))
 
 
@@ -132,6 +139,19 @@ def _validation_split(
         if all(subset.target.nunique() == rows.target.nunique() for subset in subsets):
             break
     return subsets
+
+
+def inner_folds(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
+    """Folds within one fold's training images, such that each leaves some images of every class to train on."""
+    rng = np.random.default_rng(seed)
+    for _ in range(MOST_DRAWS):
+        folds = pd.factorize(stratified_group_split(labels, groups, [1] * INNER_FOLDS, rng), sort=True)[0]
+        if all(len(set(folds[labels == label])) > 1 for label in np.unique(labels)):
+            return folds
+    raise DrLabError(
+        "A class has too few patients for cross-validation within the training images. Merge it with data.map, drop "
+        "it with data.ignore, or set training.solver=gradient."
+    )
 
 
 def _check_counts(rows: pd.DataFrame, classes: Classes, needed: int) -> None:

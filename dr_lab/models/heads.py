@@ -111,8 +111,11 @@ class ClassificationHead(nn.Module):
         head.load_state_dict({name: torch.tensor(value, dtype=torch.float32) for name, value in weights.items()})
         return head.eval()
 
+    def to_bytes(self) -> bytes:
+        return save(self.weights(), {"output": self.kind})
+
     def save(self, path: Path) -> None:
-        write_bytes(path, save(self.weights(), {"output": self.kind}))
+        write_bytes(path, self.to_bytes())
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -91,7 +91,8 @@ class Classifier(LightningModule):
     @cached_property
     def imbalance_strategy(self) -> ImbalanceStrategy:
         """Looked up when training first needs it, so that a checkpoint predicts without the strategy's plugin."""
-        return ImbalanceStrategy(parts_of(self._strategy)) if isinstance(self._strategy, list) else self._strategy
+        strategy = ImbalanceStrategy(parts_of(self._strategy)) if isinstance(self._strategy, list) else self._strategy
+        return strategy if self.encoder else strategy.on_fixed_features()
 
     def on_train_start(self) -> None:
         # The user's sampler or Trainer may give an epoch another number of steps, and the schedule counts epochs.
@@ -118,10 +119,7 @@ class Classifier(LightningModule):
         inputs, shares = batch["inputs"], batch.get("partner_shares")
         if shares is not None:
             inputs = inputs.float().lerp(batch["partner_inputs"].float(), shares.view(-1, *[1] * (inputs.ndim - 1)))
-        logits = self(inputs)
-        losses = self.imbalance_strategy.losses(logits, batch["labels"], self.context)
-        if shares is not None:
-            losses = losses.lerp(self.imbalance_strategy.losses(logits, batch["partner_labels"], self.context), shares)
+        losses = self.imbalance_strategy.mixed_losses(self(inputs), batch, self.context)
         loss = losses.sum() * batch["weight"]  # which makes it the mean over the whole batch, on any number of ranks
         self._losses.append(loss.detach())  # read once an epoch, so a GPU is never made to wait
         return loss

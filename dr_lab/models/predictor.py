@@ -5,7 +5,7 @@ A run and `dr-lab predict` evaluate the same module from cached features, which 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -37,15 +37,21 @@ class Predictor(nn.Module):
     """
 
     def __init__(
-        self, model: Model, weights_at: Callable[[str], Path], classes: Sequence[str] = (), with_backbones: bool = True
+        self,
+        model: Model,
+        heads: Mapping[str, ClassificationHead],
+        backbone_at: Callable[[str], Path] | None = None,
+        classes: Sequence[str] = (),
     ) -> None:
+        """Without `backbone_at`, which gives the file of a backbone's key, only `from_features` works."""
         super().__init__()
         self.model, self.classes, networks = model, tuple(classes), networks_in(model)
         inputs = {network.input_key: (network.preprocess, network.spec.size) for network in networks}
         self.inputs, self._input_keys = list(inputs.values()), list(inputs)
-        self.heads = nn.ModuleDict({x.head: ClassificationHead.load(weights_at(x.head)) for x in networks})
-        distinct = {network.encoder_key: network for network in networks} if with_backbones else {}
-        self.encoders = nn.ModuleDict({key: Encoder(x.spec, weights_at(x.backbone)) for key, x in distinct.items()})
+        self.heads, self.encoders = nn.ModuleDict(heads), nn.ModuleDict()
+        for key, network in {network.encoder_key: network for network in networks}.items():
+            if backbone_at:
+                self.encoders[key] = Encoder(network.spec, backbone_at(network.backbone))
         self.eval()
 
     def preprocess(self, paths: str | Path | Sequence[str | Path]) -> tuple[Tensor, ...]:
@@ -101,9 +107,16 @@ class Predictor(nn.Module):
         return (1 - TIE_BREAK) * votes + TIE_BREAK * probabilities  # which keeps equal votes in order
 
 
+def load_heads(model: Model, weights_at: Callable[[str], Path]) -> dict[str, ClassificationHead]:
+    return {network.head: ClassificationHead.load(weights_at(network.head)) for network in networks_in(model)}
+
+
 @torch.no_grad()
 def predict_from_cache(
-    model: Model, indices: np.ndarray, cache_of: Callable[[Network], FeatureCache], weights_at: Callable[[str], Path]
+    model: Model,
+    indices: np.ndarray,
+    cache_of: Callable[[Network], FeatureCache],
+    heads: Mapping[str, ClassificationHead],
 ) -> np.ndarray:
     """The probabilities of these images. Only the features that are not in the cache yet are computed."""
     stored: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
@@ -115,7 +128,7 @@ def predict_from_cache(
         slots, table = stored[id(network), flip]
         return torch.from_numpy(table[slots[start : start + IMAGES_AT_ONCE]])
 
-    predictor, starts = Predictor(model, weights_at, with_backbones=False), range(0, len(indices), IMAGES_AT_ONCE)
+    predictor, starts = Predictor(model, heads), range(0, len(indices), IMAGES_AT_ONCE)
     probabilities = torch.cat([predictor.from_features(model, functools.partial(features_of, x)) for x in starts])
     if not probabilities.isfinite().all():
         raise DrLabError(

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.section import Named
-from dr_lab.config.training import Head, Training
+from dr_lab.config.training import Head, Search, Training
 from dr_lab.models.spec import BackboneSpec
 
 WARM_UP = 0.1
@@ -19,6 +19,9 @@ HEAD_BURN_IN = 0.3
 # The head's L2 penalty is this over the number of training images, as in logistic regression with C = 0.005.
 HEAD_PENALTY = 200
 
+
+# Those that inner cross-validation chooses from, strongest first. Each multiplies half the squared norm of the weights.
+PENALTIES = [float(f"{10 ** (2 - step / 2):.2g}") for step in range(13)]
 
 # A whole network on the `pretrain` set or on the data; a head on a frozen backbone or on a fine-tuned one.
 Stage = Literal["pretraining", "finetuning", "frozen", "retraining"]
@@ -53,6 +56,7 @@ class Schedule(BaseModel):
     dropout: float
     augmentation: list[Named]
     views: int
+    penalties: list[float] = []  # for a head that is solved exactly, which uses none of the optimiser's settings
 
     @property
     def trains_backbone(self) -> bool:
@@ -85,8 +89,10 @@ def _blocks_for(stage: Stage, experiment: Experiment) -> tuple[Training, Head]:
     return training, head
 
 
-def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, images: int) -> Schedule:
-    """`images` counts the cell's training images, so that every strategy gets the same answer."""
+def schedule_for(
+    stage: Stage, experiment: Experiment, spec: BackboneSpec, images: int, lr: float | None = None
+) -> Schedule:
+    """`images` counts the cell's training images, so that all strategies get one answer. `lr` is a tried one."""
     training, head = _blocks_for(stage, experiment)
     if whole_network := stage in ("pretraining", "finetuning"):
         # Without BatchNorm, a pretrained network is wrecked by the rate that suits the others.
@@ -100,6 +106,7 @@ def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, image
         head_decay = 1e-3 if head.hidden else HEAD_PENALTY / images
         layer_decay = 1
     batch_size = training.batch_size or batch_size
+    penalties = PENALTIES if head.weight_decay is None else [head.weight_decay]
     return Schedule(
         stage=stage,
         epochs=training.epochs or epochs,
@@ -109,7 +116,7 @@ def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, image
         budget=training.budget,
         accumulate=training.accumulate,
         optimizer=optimizer,
-        lr=training.lr or adam_rate * (10 if optimizer == "sgd" else 1),
+        lr=(lr if isinstance(training.lr, Search) else training.lr) or adam_rate * (10 if optimizer == "sgd" else 1),
         layer_decay=layer_decay,
         momentum=training.momentum,
         weight_decay=training.weight_decay if whole_network else 0,
@@ -125,5 +132,6 @@ def schedule_for(stage: Stage, experiment: Experiment, spec: BackboneSpec, image
         hidden=head.hidden,
         dropout=head.dropout,
         augmentation=experiment.augmentation or [],
+        penalties=penalties if stage == "frozen" and training.solver == "exact" else [],
         views=training.views if stage == "frozen" and experiment.augmentation else 0,
     )

@@ -51,7 +51,7 @@ class BackboneSetup:
         stage: Stage = "retraining" if self.finetunes else "frozen"
         if whole_network:
             stage = "pretraining" if self.is_pretraining else "finetuning"
-        return task.budgeted(schedule_for(stage, self.experiment, self.spec, task.cell_images), drawn)
+        return task.budgeted(schedule_for(stage, self.experiment, self.spec, task.cell_images, task.lr), drawn)
 
     def network_task(self, task: FitTask) -> FitTask:
         return task.with_strategy(task.strategy.without(Retraining, Correction))
@@ -83,7 +83,7 @@ class BackboneSetup:
             "the classes": [task.classes.ordinal, task.classes.is_positive],
             "the labels, the patients or the split": [
                 [contents[task.train], task.rows.labels, np.unique(task.rows.groups, return_inverse=True)[1]],
-                [contents[task.validation], task.validation_labels, task.seed],
+                [contents[task.validation], task.validation_labels, task.seed, task.validation_folds],
             ],
             "the backbone": self.spec,
             "the strategy's options": task.strategy.options,

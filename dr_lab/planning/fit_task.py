@@ -25,6 +25,20 @@ class FitTask:
     cell_images: int  # the training images of the whole cell, which set its budget
     budget_share: float = 1.0  # of that budget
     is_stage: bool = False  # of a cascade, which has other classes
+    lr: float | None = None  # one of several that are tried
+    # For a head that is solved exactly: inner head k trains outside fold k, and predicts the validation images in it.
+    train_folds: np.ndarray | None = None
+    validation_folds: np.ndarray | None = None
+
+    @property
+    def is_solved(self) -> bool:
+        return self.train_folds is not None
+
+    @cached_property
+    def training_sets(self) -> list[np.ndarray]:
+        """Indices into `train`: those of each inner head, if there are any, and last of all the final model's."""
+        inner = [] if self.validation_folds is None else range(self.validation_folds.max() + 1)
+        return [*(np.flatnonzero(self.train_folds != fold) for fold in inner), np.arange(len(self.train))]
 
     @property
     def classes(self) -> Classes:
@@ -42,18 +56,20 @@ class FitTask:
             is_stage = member.classes != self.classes
             relabel = np.append(member.relabel, -1)
             labels, validation_labels = relabel[self.rows.labels], relabel[self.validation_labels]
-            kept, checked = labels >= 0, (validation_labels >= 0) | (not is_stage)
+            kept, checked = labels >= 0, (validation_labels >= 0) | (not is_stage) | self.is_solved
             tasks.append(
-                FitTask(
-                    ImbalanceStrategy(member.parts + self.strategy.without(Ensemble).parts),
-                    self.train[kept],
-                    Rows(labels[kept], self.rows.groups[kept], member.classes),
-                    self.validation[checked],
-                    validation_labels[checked],
-                    seed_of(self.seed, number),
-                    self.cell_images,
-                    self.budget_share * sizes[number] / sum(sizes),
-                    self.is_stage or is_stage,
+                replace(
+                    self,
+                    strategy=ImbalanceStrategy(member.parts + self.strategy.without(Ensemble).parts),
+                    train=self.train[kept],
+                    rows=Rows(labels[kept], self.rows.groups[kept], member.classes),
+                    validation=self.validation[checked],
+                    validation_labels=validation_labels[checked],
+                    seed=seed_of(self.seed, number),
+                    # Half goes by size and half equally, so that a cascade's small second stage is not starved.
+                    budget_share=self.budget_share * (sizes[number] / sum(sizes) + 1 / len(sizes)) / 2,
+                    is_stage=self.is_stage or is_stage,
+                    train_folds=None if self.train_folds is None else self.train_folds[kept],
                 )
             )
         return tasks
@@ -64,7 +80,8 @@ class FitTask:
 
     def refusal(self) -> str | None:
         try:
-            reasons = [self.strategy.conflict(), *(part.refusal(self.rows) for part in self.strategy.parts)]
+            sets = [self.rows.subset(indices) for indices in self.training_sets[::-1]]
+            reasons = [self.strategy.conflict(), *(part.refusal(rows) for rows in sets for part in self.strategy.parts)]
         except DrLabError:
             raise
         except Exception as error:  # it may be the user's own code
@@ -90,7 +107,9 @@ class FitTask:
     def budgeted(self, schedule: Schedule, drawn: int) -> Schedule:
         """`drawn` is the length of one pass through the strategy's draw."""
         natural = schedule.budget == "natural"
-        steps = math.ceil(drawn / schedule.batch_size) if natural else max(round(schedule.steps * self.budget_share), 1)
+        # A head's steps cost next to nothing, and a share of them would leave it unfinished.
+        share = self.budget_share if schedule.trains_backbone else 1
+        steps = math.ceil(drawn / schedule.batch_size) if natural else max(round(schedule.steps * share), 1)
         changes: dict[str, object] = {"steps": steps}
         if self.is_stage:  # conditions and per-class metrics are about the whole task
             changes |= {"keep_if": {}, "stop_metric": "auc" if "[" in schedule.stop_metric else schedule.stop_metric}

@@ -1,6 +1,6 @@
 """The plan: every cell of an experiment, each under the key of all that it depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from dr_lab.base.keys import key_of
 from dr_lab.base.versions import versions_of
 from dr_lab.config.experiment import Experiment
 from dr_lab.config.sweep import expand_sweep
+from dr_lab.config.training import Search
 from dr_lab.data.recipes import Recipe
 from dr_lab.planning.backbone_setup import BackboneSetup, Inputs
 from dr_lab.planning.fit_task import FitTask
@@ -157,7 +158,11 @@ def make_plan(experiment: Experiment) -> Plan:
 
 
 def _tasks(variant: Variant, trials: Trials, fold: int, seed: int) -> list[FitTask]:
-    return [variant.task(strategy, fold, seed, trials[:index].count(strategy)) for index, strategy in enumerate(trials)]
+    tasks = [
+        variant.task(strategy, fold, seed, trials[:index].count(strategy)) for index, strategy in enumerate(trials)
+    ]
+    rates = variant.experiment.training.lr
+    return [replace(task, lr=lr) for task in tasks for lr in rates.values] if isinstance(rates, Search) else tasks
 
 
 def _refusal(variant: Variant, trials: Trials) -> str | None:

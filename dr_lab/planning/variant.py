@@ -1,6 +1,6 @@
 """One variant of an experiment, with its data read and split and its settings checked. Only a sweep has several."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,12 +15,13 @@ from dr_lab.config.experiment import HELD_OUT, MAIN, MONITOR, PRETRAIN, TEST, TR
 from dr_lab.data.augmentation import default_augmentation
 from dr_lab.data.experiment_data import ExperimentData, load_data
 from dr_lab.data.sources.patients import describe_patients
-from dr_lab.data.splits import Splits, describe_untrained_duplicates, make_splits, set_aside
+from dr_lab.data.splits import Splits, describe_untrained_duplicates, inner_folds, make_splits, set_aside
 from dr_lab.models.spec import BackboneSpec
 from dr_lab.planning.backbone_setup import BackboneSetup
 from dr_lab.planning.backbone_specs import backbone_spec
 from dr_lab.planning.fit_task import FitTask
 from dr_lab.strategies import ImbalanceStrategy, Rows
+from dr_lab.strategies.catalogue import strategy_trials
 
 
 @dataclass(frozen=True)
@@ -77,18 +78,40 @@ class Variant:
             lines[-1] += " (for fundus photographs, set preprocess.recipe=fundus)"
         for backbone, spec in zip(experiment.backbones, self.specs.values(), strict=True):
             mode = "fine-tuned" if experiment.finetunes(backbone) else "frozen"
+            if mode == "frozen" and (keys := experiment.gradient_settings):
+                mode += f"; its head is trained by gradient descent, because {keys[0]} is set"
             lines.append(f"backbone {backbone.name}: {spec.model} at {spec.size[0]} × {spec.size[1]} px, {mode}")
         return "\n".join(lines)
 
     def scored(self, fold: int, seed: int) -> dict[str, np.ndarray]:
         """The images that a cell predicts, by set."""
         split = self.splits.by_fold_and_seed[fold, seed]
-        return {TRAINING: split.train, VALIDATION: split.validation, HELD_OUT: split.held_out} | self._other_sets
+        train, validation = split.train, split.validation
+        if self.cross_fits:
+            train = validation = np.union1d(train, validation)
+        return {TRAINING: train, VALIDATION: validation, HELD_OUT: split.held_out} | self._other_sets
+
+    @property
+    def cross_fits(self) -> bool:
+        """Whether every image that a fold does not hold out both trains and, in an inner fold, validates."""
+        return self.experiment.training.solver == "exact" and not self.splits.has_given_validation
+
+    @cached_property
+    def _inner_folds(self) -> dict[tuple[int, int], np.ndarray]:
+        trains = {split: self.scored(*split)[TRAINING] for split in self.splits.by_fold_and_seed}
+        return {split: inner_folds(self.labels[x], self._groups[x], seed_of(*split)) for split, x in trains.items()}
 
     def task(self, strategy: ImbalanceStrategy, fold: int, seed: int, restart: int = 0) -> FitTask:
-        split = self.splits.by_fold_and_seed[fold, seed]
-        validation = np.append(split.validation, self._monitor)
-        return self._task(strategy, MAIN, split.train, validation, seed_of(seed, fold, restart))
+        scored = self.scored(fold, seed)
+        train, validation = scored[TRAINING], np.append(scored[VALIDATION], self._monitor)
+        task = self._task(strategy, MAIN, train, validation, seed_of(seed, fold, restart))
+        if self.cross_fits:
+            return replace(
+                task, train_folds=self._inner_folds[fold, seed], validation_folds=self._inner_folds[fold, seed]
+            )
+        if self.experiment.training.solver == "exact":
+            return replace(task, train_folds=np.full(len(train), -1), validation_folds=np.zeros(len(validation), int))
+        return task
 
     def _task(
         self, strategy: ImbalanceStrategy, name: str, train: np.ndarray, validation: np.ndarray, seed: int
@@ -151,11 +174,24 @@ def _resolved(experiment: Experiment, dataset: ExperimentData) -> Experiment:
     return experiment.model_copy(
         update={
             "data": experiment.data.model_copy(update=found),
+            "training": experiment.training.model_copy(update={"solver": _solver(experiment)}),
             "preprocess": dataset.preprocess,
             "augmentation": default_augmentation(dataset.cache.recipe) if augmentation is None else augmentation,
             "evaluation": evaluation.model_copy(update={"metric": evaluation.metric or usual}),
         }
     )
+
+
+def _solver(experiment: Experiment) -> str:
+    """One for all strategies, so that none wins or loses by its procedure."""
+    # A penalty on the weights does nothing to a cosine layer, which only early stopping can keep from overfitting.
+    strategies = strategy_trials(experiment).items()
+    cosine = [name for name, trials in strategies if trials[0].on_fixed_features().output == "cosine"]
+    if experiment.training.solver == "exact" and cosine:
+        raise DrLabError(f"strategies: {cosine[0]} needs gradient descent, so set training.solver=gradient.")
+    if experiment.training.solver != "auto":
+        return experiment.training.solver
+    return "gradient" if cosine or experiment.gradient_settings else "exact"
 
 
 def _check_metrics(variant: Variant) -> None:

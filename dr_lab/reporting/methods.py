@@ -7,7 +7,7 @@ from functools import partial
 from dr_lab.analysis.comparison import Comparison
 from dr_lab.analysis.decisions import objective_name
 from dr_lab.analysis.metrics import Metrics
-from dr_lab.analysis.statistics import BLOCKS
+from dr_lab.analysis.uncertainty import BLOCKS
 from dr_lab.base.console import counted
 from dr_lab.config.experiment import BASELINE, HELD_OUT, MAIN, PRETRAIN
 from dr_lab.config.section import name_and_options

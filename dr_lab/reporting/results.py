@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dr_lab.analysis.comparison import ARM, CELL, Arm, Comparison, compare, numbers_of, probabilities_of
+from dr_lab.analysis.comparison import ARM, CELL, TO_SETTLE, Arm, Comparison, compare, numbers_of, probabilities_of
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.base.csvs import read_csv
 from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, FinishedRun
@@ -58,7 +58,8 @@ def analyse(folder: FinishedRun) -> Comparison:
     comparison = compare(folder.table(SCORED_TABLE), calibrations, question, runtimes.to_dict())
     data = "synthetic" if folder.experiment.data.synthetic else "real"
     for name in ("summary", "verdicts", "backbones"):
-        folder.write_table(f"{name}.csv", getattr(comparison, name).assign(data=data))
+        table = getattr(comparison, name).assign(data=data)
+        folder.write_table(f"{name}.csv", table[sorted(table, key=TO_SETTLE.__contains__)])  # newer columns go last
     return comparison
 
 

@@ -35,7 +35,7 @@ class LaunchedCell(CellId):
 
 
 class FitRecord(BaseModel):
-    """One call of the Trainer."""
+    """The fit of one network or head."""
 
     name: str = ""
     history: list[dict[str, float | None]]
@@ -45,7 +45,8 @@ class FitRecord(BaseModel):
     seconds: float
     drawn: list[int] = []  # the images of each class in one pass
     copies: int = 0  # how many of them are synthetic
-    schedule: Schedule | None = None  # None for a head that is not trained by gradient
+    schedule: Schedule | None = None  # None for a head that a strategy fits by its own method
+    penalty: float | None = None  # the one that was chosen, for a head that is solved exactly
     packages: dict[str, list[str]] = {}
 
 

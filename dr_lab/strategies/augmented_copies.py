@@ -29,6 +29,9 @@ def _moved(degrees: float, zoom: float, shift: float) -> Named:
 class AugmentedCopies(Sampling):
     augmentation: Many[Named]
     up_to: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
+    # If only the rare classes had copies, a model could learn to recognise a copy instead of the disease.
+    all_classes: bool = True
+    version = 2
 
     def copy_augmentation(self) -> list[Named]:
         return self.augmentation
@@ -36,6 +39,11 @@ class AugmentedCopies(Sampling):
     def draw(self, rows: Rows, once: np.random.Generator, fresh: np.random.Generator) -> Draw:
         sizes = np.maximum(rows.counts, self.up_to or rows.counts.max())
         pairs = list(zip(rows.by_class(), sizes, strict=True))
+        if self.all_classes:  # half of every class is copies
+            originals = np.concatenate([evenly(members, size - size // 2, fresh) for members, size in pairs])
+            copied = [evenly(members, size // 2, fresh) for members, size in pairs]
+            numbers = [1 + np.arange(size // 2) // len(members) for members, size in pairs]
+            return Draw(np.concatenate([originals, *copied]), np.concatenate([0 * originals, *numbers]))
         return Draw(
             np.concatenate([evenly(members, size, once) for members, size in pairs]),
             np.concatenate([np.arange(size) // len(members) for members, size in pairs]),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from dr_lab.strategies.costs import effective_number_weights
-from dr_lab.strategies.parts import Context, Loss, Rows, cross_entropy, register, weighted
+from dr_lab.strategies.parts import Context, Loss, Output, Part, Rows, cross_entropy, register, weighted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,17 +49,29 @@ class LdamDrw(Loss):
     reweight_after: float = Field(0.6, ge=0, lt=1)
     beta: float = Field(0.9999, ge=0, lt=1)
     search = {"margin": (0.5, 0.3, 0.1)}
-    output = "cosine"
+    output: ClassVar[Output] = "cosine"
+    scale: ClassVar[float] = COSINE_SCALE  # of the margin, in logits
+    version = 2
+
+    def on_fixed_features(self) -> Part:
+        return LinearLdamDrw(**self.model_dump())
 
     def starts_at(self) -> float:
         return self.reweight_after
 
     def losses(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
-        margins = COSINE_SCALE * self.margin * (context.counts.min() / context.counts) ** 0.25
+        margins = self.scale * self.margin * (context.counts.min() / context.counts) ** 0.25
         losses = cross_entropy(logits - logits.new_tensor(np.diag(margins))[labels], labels)
         if context.progress <= self.reweight_after:
             return losses
         return weighted(losses, labels, effective_number_weights(context.counts, self.beta), context)
+
+
+class LinearLdamDrw(LdamDrw):
+    """Fixed features cannot move to meet a margin of 15 logits, so it asks a linear head for a margin of about one."""
+
+    output = "linear"
+    scale = 2.0
 
 
 class ForGrades(Loss):

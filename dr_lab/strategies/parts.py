@@ -55,6 +55,9 @@ class Rows:
         """The number of images of each class, of shape (classes,)."""
         return self.classes.count(self.labels)
 
+    def subset(self, indices: np.ndarray) -> Rows:
+        return Rows(self.labels[indices], self.groups[indices], self.classes)
+
     def by_class(self) -> list[np.ndarray]:
         """The indices of each class's images."""
         return [np.flatnonzero(self.labels == label) for label in range(len(self.classes))]
@@ -109,6 +112,10 @@ class Part(Section):
     def refusal(self, rows: Rows) -> str | None:
         """Optional. The reason why the part cannot work on these training images, or None if it can."""
         return None
+
+    def on_fixed_features(self) -> Part:
+        """Optional. The form that the part takes when only a head is trained, and the features cannot change."""
+        return self
 
     def retrains_head(self) -> bool:
         return isinstance(self, Retraining)
@@ -274,7 +281,7 @@ class Resampling(Retraining):
         """Resamples one view of the training images. It is called for each view.
 
         Args:
-            features: The backbone's features, as float32 of shape (images, width).
+            features: The backbone's features or their principal components, as float32 of shape (images, width).
             labels: Class numbers of shape (images,).
             seed: The seed for any randomness.
 

@@ -40,6 +40,9 @@ class ImbalanceStrategy:
     def without(self, *dropped: type[Part]) -> ImbalanceStrategy:
         return ImbalanceStrategy(tuple(part for part in self.parts if not isinstance(part, dropped)))
 
+    def on_fixed_features(self) -> ImbalanceStrategy:
+        return ImbalanceStrategy(tuple(part.on_fixed_features() for part in self.parts))
+
     @property
     def options(self) -> list[Any]:
         return [(part.name, part) for part in self.parts]
@@ -93,6 +96,13 @@ class ImbalanceStrategy:
         for cost in self.all(kinds.Cost):
             losses = _one_each(cost, cost.adjust(losses, logits, labels, context), labels)
         return losses
+
+    def mixed_losses(self, logits: Tensor, batch: dict[str, Any], context: Context) -> Tensor:
+        """Against `labels`, and where images were mixed, against `partner_labels` in their `partner_shares`."""
+        losses = self.losses(logits, batch["labels"], context)
+        if "partner_labels" not in batch:
+            return losses
+        return losses.lerp(self.losses(logits, batch["partner_labels"], context), batch["partner_shares"])
 
 
 def _one_each(part: Part, losses: Tensor, labels: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from filelock import FileLock
 from dr_lab.base import distributed
 from dr_lab.base.cache import cached
 from dr_lab.base.errors import DrLabError
-from dr_lab.base.files import atomic
-from dr_lab.base.keys import key_of
+from dr_lab.base.files import atomic, write_bytes
+from dr_lab.base.keys import digest, key_of
 from dr_lab.base.versions import installed_packages
 from dr_lab.data.datamodule import DataModule
 from dr_lab.models.backbones import fetch_weights, save_weights
@@ -23,7 +23,7 @@ from dr_lab.models.features import FeatureCache, View
 from dr_lab.models.hardware import CPU, Hardware, one_thread
 from dr_lab.models.heads import ClassificationHead, standardisation
 from dr_lab.models.module import Classifier
-from dr_lab.models.predictor import predict_from_cache
+from dr_lab.models.predictor import load_heads, predict_from_cache
 from dr_lab.models.spec import Combination, Model, Network
 from dr_lab.planning.backbone_setup import BackboneSetup
 from dr_lab.planning.fit_task import FitTask
@@ -31,6 +31,7 @@ from dr_lab.run_folder.folder import RunFolder
 from dr_lab.run_folder.records import FitRecord, WeightsRecord
 from dr_lab.strategies import Context, Correction, Ensemble, ImbalanceStrategy, Refit, Retraining, Sampling
 from dr_lab.training import modules
+from dr_lab.training.exact_heads import FoldFeatures, solve_heads
 from dr_lab.training.trainer import OnEpoch, train
 
 OnFitEpoch = Callable[[str, dict[str, Any]], None]
@@ -47,9 +48,26 @@ class Fitter:
         self.setup, self.folder, self.hardware = setup, folder, hardware.suited_to(setup.spec)
         # By a backbone's key. Only the latest is kept, since each may hold a network.
         self.features = lru_cache(1)(lambda key: FeatureCache(setup.spec, folder.weights(key), setup.images, hardware))
+        self._inner_heads: dict[str, list[ClassificationHead]] = {}  # by the key of their final head
+        self._fold_features: dict[str, FoldFeatures] = {}
+        self._solved: dict[str, tuple[list[ClassificationHead], list[Context], FitRecord]] = {}
 
     def probabilities(self, model: Model, indices: np.ndarray) -> np.ndarray:
-        return predict_from_cache(model, indices, lambda network: self.features(network.backbone), self.folder.weights)
+        return self._predict(model, indices, load_heads(model, self.folder.weights))
+
+    def validation_probabilities(self, task: FitTask, model: Model) -> np.ndarray:
+        """Each from a model that did not train on the image. Call it once, straight after `fit`."""
+        if task.validation_folds is None:
+            return self.probabilities(model, task.validation)
+        inner, self._inner_heads = self._inner_heads, {}
+        probabilities = np.empty((len(task.validation), len(task.classes)))
+        for fold in np.unique(task.validation_folds):
+            in_fold, heads = task.validation_folds == fold, {key: each[fold] for key, each in inner.items()}
+            probabilities[in_fold] = self._predict(model, task.validation[in_fold], heads)
+        return probabilities
+
+    def _predict(self, model: Model, indices: np.ndarray, heads: dict[str, ClassificationHead]) -> np.ndarray:
+        return predict_from_cache(model, indices, lambda network: self.features(network.backbone), heads)
 
     def start(self) -> Path | None:
         """The weights that a cell starts from; None if they are to be random, from the cell's seed."""
@@ -110,14 +128,16 @@ class Fitter:
             self.start()
         backbone = setup.network_key(task) if setup.finetunes else setup.start_key
         head = setup.head_key(task)
-        if not setup.finetunes or task.strategy.one(Retraining):
+        if task.is_solved:
+            head, fits[name] = self._exact_head(task)
+        elif not setup.finetunes or task.strategy.one(Retraining):
             fit_head = partial(self._head, setup.head_task(task), self.features(backbone), head)
             fits[name] = self._once(head, backbone, fit_head, partial(on_epoch, name.strip()))
         experiment = setup.experiment
         network = Network(
             spec=setup.spec,
             backbone=backbone,
-            head=self._corrected(task, head, list(fits.values())[-1]),
+            head=head if task.is_solved else self._corrected(task, head, list(fits.values())[-1]),
             preprocess=experiment.preprocess,
             inference=experiment.inference,
         )
@@ -141,16 +161,8 @@ class Fitter:
         return self._once(key, head, fit, on_epoch)
 
     def _head(self, task: FitTask, cache: FeatureCache, key: str, checkpoint: Path, on_epoch: OnEpoch) -> FitRecord:
-        if refit := task.strategy.one(Refit):
-            started, features = time.monotonic(), cache.of(task.train)
-            centre, scale = standardisation(features)
-            weights = {"centre": centre, "scale": scale, "offset": np.zeros(len(task.classes))}
-            head = ClassificationHead.of(
-                weights | refit.fit((features - centre) * scale, task.rows, task.seed), "kernel"
-            )
-            seconds, drawn = time.monotonic() - started, task.rows.counts.tolist()
-            done = FitRecord(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
-            done.packages = installed_packages()
+        if task.strategy.one(Refit):
+            [head], _, done = _refit(task, cache)
         else:
             module, data = modules.for_head(self.setup, task, cache)
             # A head's steps are too small to gain from a GPU or from threads.
@@ -177,15 +189,65 @@ class Fitter:
         return done
 
     def _corrected(self, task: FitTask, key: str, fit: FitRecord) -> str:
-        if not (corrections := task.strategy.all(Correction)):
+        if not task.strategy.one(Correction):
             return key
-        head = ClassificationHead.load(self.folder.weights(key))
-        weights = head.weights()
-        for correction in corrections:
-            weights = correction.correct(weights, Context(np.array(fit.drawn), task.classes))
+        head = _with_corrections(task, ClassificationHead.load(self.folder.weights(key)), np.array(fit.drawn))
         key = key_of(key, task.strategy.options, task.strategy.code_version)
-        ClassificationHead.of(weights, head.kind).save(self.folder.weights(key))
+        head.save(self.folder.weights(key))
         return key
+
+    def _exact_head(self, task: FitTask) -> tuple[str, FitRecord]:
+        """It is named by its content, since another machine may solve the same task to other last bits."""
+        setup, cache = self.setup, self.features(self.setup.start_key)
+        uncorrected, key = setup.head_task(task), setup.head_key(task)
+        if task.strategy.one(Refit):  # which is too large to keep
+            heads, contexts, fit = _refit(uncorrected, cache)
+        else:
+            if key not in self._solved:  # by a strategy that only corrects it otherwise
+                solved = self._solve(uncorrected, cache)
+                self._solved[key] = solved
+            heads, contexts, fit = self._solved[key]
+        *inner, final = (_with_corrections(task, x, context.counts) for x, context in zip(heads, contexts, strict=True))
+        key = digest(content := final.to_bytes())
+        write_bytes(self.folder.weights(key), content)
+        self._inner_heads[key] = inner
+        return key, fit
+
+    def _solve(self, task: FitTask, cache: FeatureCache) -> tuple[list[ClassificationHead], list[Context], FitRecord]:
+        slots, copy_view = modules.view_slots(self.setup, task, cache)
+        with one_thread():  # so that the answer does not depend on the number of threads
+            if (key := key_of(task.train)) not in self._fold_features:
+                if not task.is_stage or len(self._fold_features) > 1:  # the next fold has begun
+                    self._fold_features, self._solved = {}, {}
+                self._fold_features[key] = FoldFeatures(cache, task.train, slots)
+            return solve_heads(
+                task, self.setup.schedule(task, whole_network=False), self._fold_features[key], copy_view
+            )
+
+
+def _with_corrections(task: FitTask, head: ClassificationHead, counts: np.ndarray) -> ClassificationHead:
+    weights = {name: values.copy() for name, values in head.weights().items()}
+    for correction in task.strategy.all(Correction):
+        weights = correction.correct(weights, Context(counts, task.classes))
+    return ClassificationHead.of(weights, head.kind)
+
+
+def _refit(task: FitTask, cache: FeatureCache) -> tuple[list[ClassificationHead], list[Context], FitRecord]:
+    """A head for each of the task's `training_sets`, by the strategy's own method."""
+    started, refit, heads = time.monotonic(), task.strategy.all(Refit)[0], []
+    for indices in task.training_sets:
+        features = cache.of(task.train[indices])
+        centre, scale = standardisation(features)
+        weights = refit.fit((features - centre) * scale, task.rows.subset(indices), task.seed)
+        heads.append(
+            ClassificationHead.of(
+                {"centre": centre, "scale": scale, "offset": np.zeros(len(task.classes))} | weights, "kernel"
+            )
+        )
+    seconds, drawn = time.monotonic() - started, task.rows.counts.tolist()
+    fit = FitRecord(history=[], kept_epoch=0, met_conditions=True, steps=0, seconds=seconds, drawn=drawn)
+    fit.packages = installed_packages()
+    return heads, [Context(task.rows.subset(indices).counts, task.classes) for indices in task.training_sets], fit
 
 
 def _train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: Path, on_epoch: OnEpoch) -> FitRecord:

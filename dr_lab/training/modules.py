@@ -25,7 +25,9 @@ FEATURES_PER_BATCH = 4096
 
 
 def augmented_images(setup: BackboneSetup, task: FitTask) -> AugmentedImages:
-    pipelines = setup.experiment.augmentation or [], task.strategy.copy_augmentation
+    """Where the originals get no augmented views, the copies get none either, or that would mark them."""
+    has_views = setup.finetunes or setup.experiment.training.views
+    pipelines = (setup.experiment.augmentation or []) if has_views else [], task.strategy.copy_augmentation
     return AugmentedImages(setup.images, *(Augmenter(entries, setup.spec.size) for entries in pipelines))
 
 
@@ -86,14 +88,17 @@ def drawable_views(setup: BackboneSetup, task: FitTask) -> list[tuple[View, np.n
     ]
 
 
+def view_slots(setup: BackboneSetup, task: FitTask, cache: FeatureCache) -> tuple[np.ndarray, View]:
+    """Where the features lie, of shape (training image, view) with the plain view first; and the view of the copies."""
+    (base_view, base_pairs), (copy_view, copy_pairs) = drawable_views(setup, task)
+    augmented = cache.slots(base_view, *base_pairs).reshape(len(task.train), -1)
+    cache.slots(copy_view, *copy_pairs)
+    return np.column_stack([cache.ensure(task.train), augmented]), copy_view
+
+
 def for_head(setup: BackboneSetup, task: FitTask, cache: FeatureCache) -> tuple[Classifier, DataModule]:
     """A head alone, on the features of a backbone that stays as it is."""
-    (base_view, base_pairs), (copy_view, copy_pairs) = drawable_views(setup, task)
-    # For each training image, its plain view and its augmented ones. A draw picks one of them at random.
-    slots = np.column_stack(
-        [cache.ensure(task.train), cache.slots(base_view, *base_pairs).reshape(len(task.train), -1)]
-    )
-    cache.slots(copy_view, *copy_pairs)
+    slots, copy_view = view_slots(setup, task, cache)  # a draw picks one of an image's views at random
     if resampling := task.strategy.one(Resampling):
         # Each view is resampled separately, or an image's nearest neighbours would be its other views.
         views = [resampling.resample(cache[view], task.rows.labels, task.seed) for view in slots.T]
@@ -131,7 +136,8 @@ def _training_features(
 def _module_and_sampler(
     setup: BackboneSetup, task: FitTask, rows: Rows, schedule: Schedule, views: int = 1
 ) -> tuple[Classifier, StrategySampler]:
-    strategy, mixing = task.strategy, task.strategy.one(Mixing)
+    strategy = task.strategy if schedule.trains_backbone else task.strategy.on_fixed_features()
+    mixing = strategy.one(Mixing)
     draw, mix = partial(strategy.draw, rows), partial(mixing.partners, rows) if mixing else None
     counts = np.maximum(task.classes.count(rows.labels[one_pass(draw, task.seed).rows]) // views, 1).tolist()
     torch.default_generator.manual_seed(task.seed)

@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
@@ -29,6 +30,8 @@ from dr_lab.run_folder.records import FitRecord
 
 # A head's epoch takes less time than writing its checkpoint would.
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
+LATE_BONUS = 0.5  # the last epoch's head start in AUC, times the validation images of the rarest class
+
 OnEpoch = Callable[[dict[str, Any]], None]
 
 
@@ -36,9 +39,15 @@ class KeepBest(Callback):
     """Remembers the best epoch's weights, stops when patience runs out, and saves what a resume needs."""
 
     def __init__(
-        self, module: Classifier, checkpoint: Path, on_epoch: OnEpoch, advance: Callable[[float], None]
+        self,
+        module: Classifier,
+        labels: np.ndarray,
+        checkpoint: Path,
+        on_epoch: OnEpoch,
+        advance: Callable[[float], None],
     ) -> None:
         self.module, self.checkpoint, self.on_epoch, self.advance = module, checkpoint, on_epoch, advance
+        self.rarest = module.context.classes.count(labels[labels >= 0]).min().clip(1).item()
         self.state: dict[str, Any] = {"history": [], "rank": None, "epoch": 0, "weights": None, "seconds": 0.0}
         self.state["packages"] = installed_packages()
         self._last_saved = self._last_timed = time.monotonic()
@@ -64,6 +73,9 @@ class KeepBest(Callback):
         starts_at = max([schedule.burn_in, *(part.starts_at() for part in self.module.imbalance_strategy.parts)])
         first_eligible = math.floor(starts_at * schedule.epochs + 1e-9)
         value = metric_of(schedule.stop_metric).sign * values[schedule.stop_metric]
+        if metric_of(schedule.stop_metric).kind == "curve":
+            # A few validation cases cannot tell epochs apart, and the end of the schedule is then the best guess.
+            value += LATE_BONUS / self.rarest * (epoch % schedule.epochs) / schedule.epochs
         # Log loss settles ties, which are the rule once an easy validation set is ranked perfectly.
         rank = [
             epoch % schedule.epochs >= first_eligible,
@@ -95,7 +107,7 @@ def train(module: Classifier, data: DataModule, hardware: Hardware, checkpoint: 
     epochs = schedule.epochs * schedule.rounds
     steps = epochs * schedule.steps if module.encoder else 0  # a head is done before a bar could show
     with progress("Training steps", steps) as advance, _quiet_lightning():
-        keeper = KeepBest(module, checkpoint, on_epoch, advance)
+        keeper = KeepBest(module, data.validation.labels, checkpoint, on_epoch, advance)
         trainer = _trainer(hardware, epochs, schedule.accumulate, keeper, checkpoint.parent)
         on_interrupt = signal.getsignal(signal.SIGINT)
         try:

@@ -22,6 +22,7 @@ from dr_lab.collecting.cell_results import CellResult
 from dr_lab.config.experiment import HELD_OUT, VALIDATION
 from dr_lab.data.augmentation import Augmenter
 from dr_lab.models.hardware import Hardware
+from dr_lab.models.module import LOGGED
 from dr_lab.models.spec import Model, networks_in, weights_in
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.run_folder.records import CellRecord
@@ -116,14 +117,26 @@ def _cause(error: Exception) -> str:
 
 
 def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
-    variant, tasks, validation = cell.variant, cell.tasks, cell.scored[VALIDATION]
-    trials = [fitter.fit(task, on_epoch, f"trial {n}" if len(tasks) > 1 else "") for n, task in enumerate(tasks, 1)]
-    chosen = 0
-    if len(trials) > 1:
-        predictions = (fitter.probabilities(model, validation) for model, _ in trials)
-        chosen = int(np.argmax([validation_score(variant.labels[validation], p, variant.metrics) for p in predictions]))
+    variant, tasks, scored = cell.variant, cell.tasks, cell.scored
+    labels, trials, on_validation = variant.labels[scored[VALIDATION]], [], []
+    for number, task in enumerate(tasks, 1):
+        trials.append(fitter.fit(task, on_epoch, f"trial {number}" if len(tasks) > 1 else ""))
+        # Any images of the monitor set come last.
+        on_validation.append(fitter.validation_probabilities(task, trials[-1][0])[: len(labels)])
+    chosen = int(np.argmax([validation_score(labels, p, variant.metrics) for p in on_validation])) if trials[1:] else 0
     model, fits = trials[chosen]
-    probabilities = fitter.probabilities(model, np.concatenate(list(cell.scored.values())))
+    others = {name: indices for name, indices in scored.items() if name != VALIDATION}
+    ends = np.cumsum(list(map(len, others.values())))[:-1]
+    by_set = dict(
+        zip(others, np.split(fitter.probabilities(model, np.concatenate(list(others.values()))), ends), strict=True)
+    )
+    probabilities = np.concatenate([by_set.get(name, on_validation[chosen]) for name in scored])
+    if tasks[chosen].is_solved:  # it has no epochs, so W&B and history.csv get its validation scores once
+        validated, metrics = on_validation[chosen], variant.metrics
+        values = {"epoch": 1} | metrics.of(labels, validated, validated.argmax(1), list(map(metrics.rate, LOGGED)))
+        fits = [fits[0].model_copy(update={"history": [values]}), *fits[1:]]
+        on_epoch(fits[0].name, values)
+
     ranks = f"{distributed.world_size()} × " if distributed.world_size() > 1 else ""
     pretraining = fitter.pretraining()
     every_fit = [fit for _, fits in trials for fit in fits]
@@ -136,7 +149,7 @@ def _run_cell(cell: Cell, fitter: Fitter, on_epoch: OnFitEpoch) -> None:
         record = CellRecord(
             model=model,
             fits=fits,
-            settings=str(tasks[chosen].strategy),
+            settings=f"{tasks[chosen].strategy} {f'lr={lr:g}' if (lr := tasks[chosen].lr) else ''}".strip(),
             seconds=sum(fit.seconds for fit in every_fit),
             runtime=runtime,
             hardware=f"{ranks}{fitter.hardware.name}, {fitter.hardware.precision} precision",

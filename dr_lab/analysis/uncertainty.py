@@ -1,0 +1,134 @@
+"""Standard errors that respect patients, seeds, the overlap of folds and how few the cases are.
+
+docs/statistics.md gives the reasons, and the simulations that the constants rest on.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.special import chdtri, stdtr, stdtrit
+
+ALPHA = 0.05
+BLOCKS = 40
+# Each patient also trains the other folds' models, which leaving patients out of the scores cannot see.
+OVERLAP_FACTOR = 1.75
+# One split cannot show how another training set would have served.
+ONE_SPLIT_FACTOR = 1.25
+# A small sample may hold none of the cases that go wrong, so the variance gains that of this many unseen ones.
+# With 2.4, an interval reaches three cases, as the rule of three says it should.
+UNSEEN_CASES = 2.4
+MOST_BORROWED = 6  # degrees of freedom that an arm's seed noise takes from the other arms'
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Some metrics of one arm, or their differences between two. The first axis is the metric."""
+
+    samples: np.ndarray  # the mean over seeds and folds: of all patients, then with each block of them left out
+    cells: np.ndarray  # by seed and fold
+    support: np.ndarray  # the number of images that each metric rests on
+    one_case: np.ndarray  # how far one more patient, who is predicted wrongly, would move it
+    is_external: bool = False  # every fold scored the same patients
+    folds_vary: bool = False  # each seed has other folds
+
+    @property
+    def value(self) -> np.ndarray:
+        return self.samples[:, 0]
+
+    @property
+    def shows_training_noise(self) -> bool:
+        """One model for each arm cannot show how much another training run would differ."""
+        return self.cells[0].size > 1
+
+    def __sub__(self, other: Self) -> Self:
+        return replace(
+            self,
+            samples=self.samples - other.samples,
+            cells=self.cells - other.cells,
+            support=np.fmin(self.support, other.support),
+            one_case=np.fmax(self.one_case, other.one_case),
+        )
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """Each array has the shape (arm, metric)."""
+
+    patients: np.ndarray  # the variance from which patients were sampled, for scoring and for training
+    seeds: np.ndarray  # the variance that more seeds would average out
+    unseen: np.ndarray  # the variance from cases too rare to be in the sample
+    degrees_of_freedom: np.ndarray
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.patients + self.seeds + self.unseen
+
+    def critical_value(self, alpha: float | np.ndarray = ALPHA) -> np.ndarray:
+        return stdtrit(self.degrees_of_freedom, 1 - alpha / 2)
+
+    def half_width(self, alpha: float | np.ndarray = ALPHA) -> np.ndarray:
+        return self.critical_value(alpha) * np.sqrt(self.variance)
+
+    def p_value(self, difference: np.ndarray) -> np.ndarray:
+        return 2 * stdtr(self.degrees_of_freedom, -np.abs(difference) / np.sqrt(self.variance).clip(1e-12))
+
+
+def blocks_of(groups: np.ndarray) -> np.ndarray:
+    """Assigns groups, numbered from 0, at random to the blocks that the jackknife leaves out."""
+    return np.random.default_rng(0).permutation(groups.max() + 1)[groups] % BLOCKS
+
+
+def variance_components(estimate: Estimate) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The jackknife variance over patients, the variance of the mean over seeds, and the variance between folds."""
+    left_out, cells = estimate.samples[:, 1:], estimate.cells
+    _, seeds, folds = cells.shape
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # undefined metrics stay NaN
+        patients = (
+            (left_out.shape[1] - 1) * np.nanvar(left_out, 1) if left_out.shape[1] > 1 else np.nan * estimate.value
+        )
+        if estimate.folds_vary:
+            noise = np.nanvar(np.nanmean(cells, 2), 1, ddof=1) / seeds
+            over_folds = np.nanmean(np.nanvar(cells, 2, ddof=1), 1)
+        else:
+            noise = np.nanmean(np.nanvar(cells, 1, ddof=1), 1) / (seeds * folds)
+            over_folds = np.nanvar(np.nanmean(cells, 1), 1, ddof=1)
+    return patients, np.nan_to_num(noise), np.nan_to_num(over_folds)
+
+
+def uncertainty(estimates: list[Estimate]) -> Uncertainty:
+    """Of the arms of one comparison, or of their differences from a baseline."""
+    first = estimates[0]
+    _, seeds, folds = first.cells.shape
+    patients, noise, over_folds = np.stack([variance_components(estimate) for estimate in estimates], 1)
+    noise, noise_degrees = _moderated(noise, patients, (seeds - 1) * (1 if first.folds_vary else folds))
+    if first.is_external and folds > 1:
+        # The same patients score every fold, so folds differ by their training images: a jackknife over those.
+        training = (over_folds - (0 if first.folds_vary else folds * noise)).clip(0) * (folds - 1) ** 2 / folds
+    else:
+        # Folds may differ by more than patients and seeds explain, as sites do. With one seed, they hold its noise.
+        quantile = chdtri(folds - 1, 0.1) / (folds - 1) if seeds > 1 and folds > 1 else 1
+        excess = 0 if first.folds_vary else (over_folds / folds - (patients + noise) * quantile).clip(0)
+        factor = OVERLAP_FACTOR if folds > 1 else ONE_SPLIT_FACTOR
+        patients, training = factor * patients, factor * excess + np.zeros_like(patients)
+        noise = noise if first.folds_vary else factor * noise
+    unseen = UNSEEN_CASES * np.stack([estimate.one_case for estimate in estimates]) ** 2
+
+    # Welch and Satterthwaite's degrees of freedom for a sum of variances.
+    components = np.stack([patients, noise, training])
+    degrees = np.maximum([first.samples.shape[1] - 2, noise_degrees, folds - 1], 1)[:, None, None]
+    total = components.sum(0) + unseen
+    combined = (total**2 + 1e-300) / ((components**2 / degrees).sum(0) + 1e-300)
+    return Uncertainty(patients + training, noise, unseen, combined.clip(1, 1000))
+
+
+def _moderated(noise: np.ndarray, patients: np.ndarray, degrees: int) -> tuple[np.ndarray, float]:
+    """Two or three seeds say little of one arm's noise, so each arm's is drawn towards what all of them show.
+
+    That is scaled by the arm's variance over patients, since a strategy that changes little is also less noisy.
+    """
+    if not (borrowed := min(degrees * (len(noise) - 1) / 2, MOST_BORROWED)):
+        return noise, degrees
+    scale = np.nan_to_num(patients) + 1e-12
+    return (degrees * noise + borrowed * scale * noise.sum(0) / scale.sum(0)) / (degrees + borrowed), degrees + borrowed

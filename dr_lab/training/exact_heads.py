@@ -1,0 +1,165 @@
+"""Linear heads on frozen features: solved to convergence, with the penalty chosen by inner cross-validation.
+
+A strategy's draw becomes a weight for each image. Each fit gives an inner head for each inner fold, whose predictions
+tune the thresholds and the calibration, and last the head on all of the training images, which is saved.
+"""
+
+import math
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dr_lab.base.keys import seed_of
+from dr_lab.base.versions import installed_packages
+from dr_lab.data.draws import one_pass
+from dr_lab.models.components import Components
+from dr_lab.models.features import FeatureCache, View
+from dr_lab.models.heads import OUTPUTS, ClassificationHead
+from dr_lab.models.schedule import Schedule
+from dr_lab.planning.fit_task import FitTask
+from dr_lab.run_folder.records import FitRecord
+from dr_lab.strategies import Context, Mixing, Resampling, Rows, Sampling
+from dr_lab.training.solver import Objective, solve_path
+
+PASSES = 32  # over which a draw's weights are averaged
+MIXTURES_PER_IMAGE = 3
+CLEARLY_WORSE = 0.002  # as a fraction of the best validation loss so far; it ends the path of penalties
+
+
+class FoldFeatures:
+    """A fold's training images on their principal components, which all strategies share."""
+
+    def __init__(self, cache: FeatureCache, train: np.ndarray, slots: np.ndarray) -> None:
+        self._cache, self._train = cache, train
+        self.components = Components.of(cache.table, slots)
+        self.views = self.components.project(cache.table, slots)  # of shape (image, view, component)
+
+    def of_validation(self, indices: np.ndarray) -> Tensor:
+        if np.array_equal(indices, self._train):
+            return self.views[:, 0]
+        slots = self._cache.ensure(indices)
+        return self.components.project(self._cache.table, slots)
+
+    def of_copies(self, view: View, images: np.ndarray, numbers: np.ndarray) -> Tensor:
+        slots = self._cache.slots(view, self._train[images], numbers)
+        return self.components.project(self._cache.table, slots)
+
+
+def solve_heads(
+    task: FitTask, schedule: Schedule, features: FoldFeatures, copy_view: View
+) -> tuple[list[ClassificationHead], list[Context], FitRecord]:
+    """A head and its context for each of the task's `training_sets`."""
+    started, strategy = time.monotonic(), task.strategy.on_fixed_features()
+    resampling, mixing = strategy.one(Resampling), strategy.one(Mixing)
+    training, validation = [], []
+    each_points = _resampled(task, features, resampling) if resampling else _drawn(task, features, copy_view)
+    inputs, labels = features.of_validation(task.validation), task.validation_labels
+    for fold, (indices, points) in enumerate(zip(task.training_sets, each_points, strict=True)):
+        rows = task.rows.subset(indices)
+        counts = np.bincount(points["labels"], points["weights"], len(task.classes))
+        context = Context(np.maximum(counts.round(), 1).astype(int), task.classes, progress=1.0)
+        points["weights"] = points["weights"] / counts.sum()
+        if mixing:
+            rng = np.random.default_rng(seed_of(task.seed, fold))
+            points = _mixed(points, mixing, rows, features.views[indices], rng)
+        training.append(Objective(strategy, context, _as_tensors(points)))
+        # The penalty is chosen by the strategy's own loss, with the classes weighted as it draws them.
+        checked = (task.validation_folds == fold) & (labels >= 0)
+        weights = (context.prior * len(indices) / rows.counts)[labels[checked]]
+        points = {
+            "inputs": inputs[torch.from_numpy(checked)],
+            "labels": labels[checked],
+            "weights": weights / len(labels),
+        }
+        validation.append(Objective(strategy, context, _as_tensors(points)))
+
+    layer = OUTPUTS[strategy.output](features.views.shape[2], len(task.classes))
+    least, steps = math.inf, 0
+    path = solve_path(layer, training, features.components.variances, schedule.penalties)
+    for penalty, (solutions, iterations) in zip(schedule.penalties, path, strict=True):
+        loss = sum(float(objective(layer, x)) for objective, x in zip(validation[:-1], solutions, strict=False))
+        steps += iterations
+        if loss < least or least == math.inf:
+            least, chosen, best = loss, penalty, solutions
+        elif loss - least > CLEARLY_WORSE * abs(least):
+            break
+
+    drawn = training[-1].context.counts
+    record = FitRecord(
+        history=[],
+        kept_epoch=0,
+        met_conditions=True,
+        steps=steps,
+        seconds=time.monotonic() - started,
+        drawn=drawn.tolist(),
+        copies=int((drawn - task.rows.counts).clip(0).sum()) if resampling else task.copies,
+        schedule=schedule,
+        penalty=chosen,
+        packages=installed_packages(),
+    )
+    heads = [features.components.head_of(solution, len(task.classes), strategy.output) for solution in best]
+    return heads, [objective.context for objective in training], record
+
+
+def _as_tensors(points: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {name: torch.as_tensor(values) for name, values in points.items()}
+    return {name: values.float() if values.is_floating_point() else values.long() for name, values in tensors.items()}
+
+
+def _drawn(task: FitTask, features: FoldFeatures, copy_view: View) -> list[dict[str, Any]]:
+    """Each training set's images and augmented copies, weighted by how often one pass draws them."""
+    images, views = len(task.train), features.views.shape[1]
+    frequencies = []
+    for indices in task.training_sets:
+        draw = partial(task.strategy.draw, task.rows.subset(indices))
+        passes = [one_pass(draw, task.seed, number) for number in range(PASSES if task.strategy.one(Sampling) else 1)]
+        codes = np.concatenate([drawn.copies * images + indices[drawn.rows] for drawn in passes])
+        frequencies.append(np.bincount(codes, minlength=images) / len(passes))
+    copies = np.unique(np.concatenate([np.flatnonzero(frequency[images:]) + images for frequency in frequencies]))
+    of_copies = features.of_copies(copy_view, copies % images, copies // images)
+
+    each = []
+    for frequency in frequencies:
+        real, copied = np.flatnonzero(frequency[:images]), np.flatnonzero(frequency[images:]) + images
+        each.append(
+            {
+                "inputs": torch.cat([features.views[real].flatten(0, 1), of_copies[np.searchsorted(copies, copied)]]),
+                "labels": task.rows.labels[np.append(real.repeat(views), copied % images)],
+                "weights": np.append(frequency[real].repeat(views) / views, frequency[copied]),
+            }
+        )
+    return each
+
+
+def _resampled(task: FitTask, features: FoldFeatures, resampling: Resampling) -> list[dict[str, Any]]:
+    each = []
+    for indices in task.training_sets:
+        # Each view is resampled separately, or an image's nearest neighbours would be its other views.
+        views = features.views[indices].unbind(1)
+        resampled = [resampling.resample(view.numpy(), task.rows.labels[indices], task.seed) for view in views]
+        inputs, labels = (np.concatenate(column) for column in zip(*resampled, strict=True))
+        each.append(
+            {"inputs": torch.as_tensor(inputs), "labels": labels, "weights": np.full(len(labels), 1 / len(views))}
+        )
+    return each
+
+
+def _mixed(
+    points: dict[str, Any], mixing: Mixing, rows: Rows, views: Tensor, rng: np.random.Generator
+) -> dict[str, Any]:
+    """A fixed sample of mixtures, in which each point appears as often as its weight says."""
+    count = MIXTURES_PER_IMAGE * len(rows.labels)
+    first = np.searchsorted(points["weights"].cumsum()[:-1], (np.arange(count) + rng.random()) / count)
+    partners, shares = mixing.partners(rows, count, rng)
+    seconds = views[partners, rng.integers(views.shape[1], size=count)]
+    return {
+        "inputs": points["inputs"][first].float().lerp(seconds, torch.as_tensor(shares).float()[:, None]),
+        "labels": points["labels"][first],
+        "weights": np.full(count, 1 / count),
+        "partner_labels": rows.labels[partners],
+        "partner_shares": shares,
+    }
