@@ -6,6 +6,7 @@ on features that all share and on a block of its own, and all blocks are equally
 
 import argparse
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, stdtr
 
-from dr_lab.analysis import statistics
+from dr_lab.analysis import statistics, uncertainty
 from dr_lab.analysis.decisions import decide, tune
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.predictions import Predictions
@@ -83,32 +84,34 @@ def one_comparison(scenario, rng):
             else:
                 p, about = predict(seen[split.held_out]), (labels[split.held_out], groups[split.held_out])
             cells[seed].append(Predictions(CLASSES, *about, p, None, p.argmax(1), decide(p, rule, CLASSES)))
-        scores.append(score(list(cells.values()), evaluation, is_external=scenario.external))
+        scores.append(score(list(cells.values()), evaluation, scenario.external, folds_vary=splits.vary_by_seed))
     differences = [each.estimates["tuned"] - scores[0].estimates["tuned"] for each in scores[1:]]
     return differences, [scores[0].names.index(name) for name in METRICS]
 
 
 def p_values(differences, overlap):
-    count = len(differences[0].value)
-    with patch.object(statistics, "OVERLAP_FACTOR", overlap):
-        return statistics.judge(differences, np.zeros(count, bool), np.ones(count), 0.01)["p"]
+    """`overlap` is False to leave out the allowance for overlapping training sets."""
+    factors = {"LEAST_OVERLAP": 1, "MOST_OVERLAP": 1, "ONE_SPLIT_FACTOR": 1}
+    with nullcontext() if overlap else patch.multiple(uncertainty, **factors):
+        return statistics.judge(differences, np.ones(len(differences[0].value)), 0.01)["p"]
 
 
 def nadeau_bengio(differences):
-    folds = np.stack([difference.cells.mean(1) for difference in differences])
-    count = folds.shape[2]
+    """Their corrected t test for repeated cross-validation."""
+    folds = np.stack([difference.cells.reshape(len(difference.cells), -1) for difference in differences])
+    count, cells = differences[0].cells.shape[2], folds.shape[2]
     if count < 2:
         return np.full(folds.shape[:2], np.nan)
-    t = folds.mean(2) / np.sqrt((1 / count + 1 / (count - 1)) * folds.var(2, ddof=1) + 1e-30)
-    return statistics.holm(2 * stdtr(count - 1, -np.abs(t)))[0]
+    t = folds.mean(2) / np.sqrt((1 / cells + 1 / (count - 1)) * folds.var(2, ddof=1) + 1e-30)
+    return statistics.holm(2 * stdtr(cells - 1, -np.abs(t)))[0]
 
 
-def shares_with_a_winner(scenario, comparisons, overlaps=(statistics.OVERLAP_FACTOR,)):
+def shares_with_a_winner(scenario, comparisons):
     """By procedure and metric: the share of whole comparisons with any verdict of better or worse."""
     rng, found, gaps = np.random.default_rng(0), defaultdict(list), []
     for _ in range(comparisons):
         differences, places = one_comparison(scenario, rng)
-        procedures = {f"overlap {overlap:g}": p_values(differences, overlap) for overlap in overlaps}
+        procedures = {"dr-lab": p_values(differences, True), "no allowance": p_values(differences, False)}
         for name, p in (procedures | {"Nadeau-Bengio": nadeau_bengio(differences)}).items():
             judged = p[-1:, places] if scenario.advantage else p[:, places]
             found[name].append(np.where(np.isnan(judged).all(0), np.nan, (judged < statistics.ALPHA).any(0)))
@@ -124,7 +127,7 @@ def main():
     print(f"Share of {arguments.comparisons} comparisons with a winner, on {' / '.join(METRICS)}")
     for name, scenario in SCENARIOS.items():
         if arguments.only in name:
-            shares, gap = shares_with_a_winner(scenario, arguments.comparisons, (1, 1.5, 1.75))
+            shares, gap = shares_with_a_winner(scenario, arguments.comparisons)
             cells = "  ".join(f"{procedure}: {a:.1%} / {b:.1%}" for procedure, (a, b) in shares.items())
             print(f"{name:32} gap {gap[0]:+.3f} / {gap[1]:+.3f}  {cells}", flush=True)
 

@@ -1,4 +1,4 @@
-"""Checks the intervals on real features: small studies are drawn from a large two-class set, whose rest gives the truth.
+"""Checks the intervals on real features: small studies are drawn from a large set, whose rest gives the truth.
 
 Each study follows dr-lab's protocol for frozen heads, with its splits, thresholds and statistics. So that hundreds
 fit in minutes, the heads are logistic regressions on the first 32 principal components, solved by Newton's method.
@@ -51,7 +51,11 @@ def features_of(experiment, overrides):
     centre, scale = standardisation(features)
     components = PCA(COMPONENTS, random_state=0).fit_transform((features - centre) * scale)
     groups = pd.factorize(variant.dataset.rows.group)[0]
-    return np.column_stack([components, np.ones(len(groups))]), variant.dataset.classes.is_positive[variant.labels] * 1, groups
+    return (
+        np.column_stack([components, np.ones(len(groups))]),
+        variant.dataset.classes.is_positive[variant.labels] * 1,
+        groups,
+    )
 
 
 def fit(x, y, folds, strategy, rng):
@@ -79,7 +83,9 @@ def fit(x, y, folds, strategy, rng):
 def one_study(x, y, groups, negatives, positives, rng):
     """Each arm's scores in the study, and the true scores of its models."""
     ill = np.bincount(groups, y) > 0
-    drawn = [rng.choice(np.flatnonzero(side), count, replace=False) for side, count in ((~ill, negatives), (ill, positives))]
+    drawn = [
+        rng.choice(np.flatnonzero(side), count, replace=False) for side, count in ((~ill, negatives), (ill, positives))
+    ]
     is_drawn = np.isin(groups, np.concatenate(drawn))
     rows, rest = pd.DataFrame({"target": y, "group": groups})[is_drawn], np.flatnonzero(~is_drawn)
     # The rest is reweighted to the study's prevalence.

@@ -17,7 +17,7 @@ from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.predictions import Predictions
 from dr_lab.analysis.registry import METRICS, metric_of
 from dr_lab.analysis.scoring import score
-from dr_lab.analysis.statistics import blocks_of
+from dr_lab.analysis.uncertainty import blocks_of
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
 
@@ -146,7 +146,7 @@ def test_cells_are_averaged_rates_are_pooled_and_blocks_are_left_out():
     scores = score([cells], Evaluation(), False)
     for place, block in ((0, -1), (8, 7)):
         kept = [cell[blocks_of(np.arange(100))[cell.groups] != block] for cell in cells]
-        values = dict(zip(scores.names, scores.estimates["argmax"].samples[:, place], strict=True))
+        values = dict(zip(scores.names, scores.estimates["argmax"].samples[:, 0, place], strict=True))
         assert values["auc"] == pytest.approx(
             np.mean([reference.roc_auc_score(c.labels, c.probabilities[:, 1]) for c in kept])
         )

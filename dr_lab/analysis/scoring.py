@@ -69,8 +69,8 @@ def score(
         mean_confusions[decision] = pooled[:, 0].mean(0)
 
         averaged = metrics.of_confusion(confusion, metrics.names_of("agreement")) | threshold_free
-        samples = {name: _mean_over_cells(values) for name, values in averaged.items()}
-        samples |= {name: values.mean(0) for name, values in metrics.of_confusion(pooled, rates).items()}
+        samples = {name: _mean_over_folds(values) for name, values in averaged.items()}
+        samples |= metrics.of_confusion(pooled, rates)
         samples = metrics.with_score(samples)
         if "score" in samples:
             samples["score"] = samples["score"] + evaluation.score.get("runtime", 0) * runtime
@@ -85,6 +85,7 @@ def score(
             metrics.one_case(names, mean_confusions[decision], patients),
             is_external,
             folds_vary and shape[0] > 1 and shape[1] > 1,
+            np.isin(names, metrics.of_decisions),
         )
     return Scores(metrics, names, estimates, mean_confusions, cells)
 
@@ -106,9 +107,9 @@ def _of_probabilities(metrics: Metrics, cell: Predictions, kept: np.ndarray) -> 
     return values
 
 
-def _mean_over_cells(values: np.ndarray) -> np.ndarray:
+def _mean_over_folds(values: np.ndarray) -> np.ndarray:
     """A metric that one cell lacks is undefined: a mean of the others would mislead."""
     # A block may hold a fold's only case of a class. Without that case, the other folds speak alone.
     defined = ~np.isnan(values)
-    mean = ratio(np.where(defined, values, 0).sum((0, 1)), defined.sum((0, 1)))
+    mean = ratio(np.where(defined, values, 0).sum(1), defined.sum(1))
     return mean if defined[..., 0].all() else np.full_like(mean, np.nan)

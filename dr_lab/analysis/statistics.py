@@ -42,10 +42,14 @@ def effective_comparisons(differences: list[Estimate], error: Uncertainty) -> np
     Strategies that differ from plain training on the same patients count as fewer comparisons. Their correlation is
     that of the jackknife, and the rest of each variance is taken to be independent.
     """
-    left_out = np.nan_to_num(np.stack([x.samples[:, 1:] - x.samples[:, :1] for x in differences], 1))
+    left_out = np.nan_to_num(np.stack([x.left_out - x.value[:, None] for x in differences], 1))
     left_out -= left_out.mean(2, keepdims=True)
     lengths = np.linalg.norm(left_out, axis=2)
-    shared = np.where(lengths > 0, np.nan_to_num(error.patients / error.variance.clip(1e-300)).T, 0)
+    jackknife = np.stack([difference.jackknife for difference in differences])
+    seen = error.patients + error.seeds
+    shared = np.where(lengths > 0, np.nan_to_num(np.fmax(jackknife, error.patients) / seen.clip(1e-300)).T, 0).clip(
+        max=1
+    )
     loadings = (left_out * (np.sqrt(shared) / lengths.clip(1e-300))[..., None]).astype(np.float32)
     by_block, by_comparison = _normals(len(differences))
     largest = [
@@ -96,8 +100,8 @@ def _to_settle(values: np.ndarray, error: Uncertainty, level: np.ndarray, margin
     allowed = (np.maximum(np.abs(values), margin - np.abs(values)) / critical) ** 2
     times = MULTIPLES[:, None, None]
     variances = {
-        "times_the_patients": (error.patients + error.seeds) / times + error.unseen / times**2,
-        "times_the_seeds": error.patients + error.seeds / times + error.unseen,
+        "times_the_patients": np.hypot((error.patients + error.seeds) / times, error.unseen / times**2),
+        "times_the_seeds": np.hypot(error.patients + error.seeds / times, error.unseen),
     }
     needed = {
         name: np.where((x <= allowed).any(0), MULTIPLES[(x <= allowed).argmax(0)], np.nan)

@@ -5,6 +5,7 @@ docs/statistics.md gives the reasons, and the simulations that the constants res
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -12,13 +13,16 @@ from scipy.special import chdtri, stdtr, stdtrit
 
 ALPHA = 0.05
 BLOCKS = 40
-# Each patient also trains the other folds' models, which leaving patients out of the scores cannot see.
-OVERLAP_FACTOR = 1.75
+# Each patient also trains the other folds' models, which leaving patients out of the scores cannot see. The factor
+# for that is LEAST_OVERLAP for two arms that err on the same patients, and rises to MOST_OVERLAP for two that do not.
+LEAST_OVERLAP, MOST_OVERLAP = 1.1, 2.0
+UNLIKE = 0.4  # one minus the correlation at which it gets there
 # One split cannot show how another training set would have served.
 ONE_SPLIT_FACTOR = 1.25
 # A small sample may hold none of the cases that go wrong, so the variance gains that of this many unseen ones.
 # With 2.4, an interval reaches three cases, as the rule of three says it should.
 UNSEEN_CASES = 2.4
+UNSEEN_RANK_GAP = 0.3
 MOST_BORROWED = 6  # degrees of freedom that an arm's seed noise takes from the other arms'
 
 
@@ -26,16 +30,29 @@ MOST_BORROWED = 6  # degrees of freedom that an arm's seed noise takes from the 
 class Estimate:
     """Some metrics of one arm, or their differences between two. The first axis is the metric."""
 
-    samples: np.ndarray  # the mean over seeds and folds: of all patients, then with each block of them left out
+    samples: np.ndarray  # by seed, the mean over folds: of all patients, then with each block of them left out
     cells: np.ndarray  # by seed and fold
     support: np.ndarray  # the number of images that each metric rests on
     one_case: np.ndarray  # how far one more patient, who is predicted wrongly, would move it
     is_external: bool = False  # every fold scored the same patients
     folds_vary: bool = False  # each seed has other folds
+    counts_decisions: np.ndarray | bool = True
+    unlikeness: np.ndarray | float = (
+        UNLIKE / 2
+    )  # one minus the correlation of the two arms; for one arm, a middle value
 
     @property
     def value(self) -> np.ndarray:
-        return self.samples[:, 0]
+        return self.samples[..., 0].mean(1)
+
+    @cached_property
+    def left_out(self) -> np.ndarray:
+        """By block."""
+        return self.samples[..., 1:].mean(1)
+
+    @cached_property
+    def jackknife(self) -> np.ndarray:
+        return jackknife_variance(self.left_out)
 
     @property
     def shows_training_noise(self) -> bool:
@@ -43,13 +60,15 @@ class Estimate:
         return self.cells[0].size > 1
 
     def __sub__(self, other: Self) -> Self:
-        return replace(
-            self,
-            samples=self.samples - other.samples,
-            cells=self.cells - other.cells,
-            support=np.fmin(self.support, other.support),
-            one_case=np.fmax(self.one_case, other.one_case),
+        apart = jackknife_variance(self.left_out - other.left_out) / (self.jackknife + other.jackknife + 1e-300)
+        # Two arms may decide an unseen case in opposite ways, but they will hardly rank it at opposite ends.
+        one_case = np.fmax(self.one_case, other.one_case) * np.where(self.counts_decisions, 1, UNSEEN_RANK_GAP)
+        samples, cells, support = (
+            self.samples - other.samples,
+            self.cells - other.cells,
+            np.fmin(self.support, other.support),
         )
+        return replace(self, samples=samples, cells=cells, support=support, one_case=one_case, unlikeness=apart)
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,8 @@ class Uncertainty:
 
     @property
     def variance(self) -> np.ndarray:
-        return self.patients + self.seeds + self.unseen
+        """The unseen cases are a soft floor, which counts for little once many cases have been seen to go wrong."""
+        return np.hypot(self.patients + self.seeds, self.unseen)
 
     def critical_value(self, alpha: float | np.ndarray = ALPHA) -> np.ndarray:
         return stdtrit(self.degrees_of_freedom, 1 - alpha / 2)
@@ -80,47 +100,59 @@ def blocks_of(groups: np.ndarray) -> np.ndarray:
     return np.random.default_rng(0).permutation(groups.max() + 1)[groups] % BLOCKS
 
 
-def variance_components(estimate: Estimate) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The jackknife variance over patients, the variance of the mean over seeds, and the variance between folds."""
-    left_out, cells = estimate.samples[:, 1:], estimate.cells
-    _, seeds, folds = cells.shape
+def jackknife_variance(left_out: np.ndarray) -> np.ndarray:
+    """Over the last axis, which holds the values with each block left out."""
+    if left_out.shape[-1] < 2:
+        return np.full(left_out.shape[:-1], np.nan)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # undefined metrics stay NaN
-        patients = (
-            (left_out.shape[1] - 1) * np.nanvar(left_out, 1) if left_out.shape[1] > 1 else np.nan * estimate.value
-        )
+        return (left_out.shape[-1] - 1) * np.nanvar(left_out, -1)
+
+
+def variance_components(estimate: Estimate) -> np.ndarray:
+    """The jackknife's variance, the variance of the mean over seeds, the part that is in both, and that of folds."""
+    cells, (_, seeds, folds) = estimate.cells, estimate.cells.shape
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of one seed or fold
         if estimate.folds_vary:
-            noise = np.nanvar(np.nanmean(cells, 2), 1, ddof=1) / seeds
+            noise = np.nanvar(estimate.samples[..., 0], 1, ddof=1) / seeds
             over_folds = np.nanmean(np.nanvar(cells, 2, ddof=1), 1)
         else:
             noise = np.nanmean(np.nanvar(cells, 1, ddof=1), 1) / (seeds * folds)
             over_folds = np.nanvar(np.nanmean(cells, 1), 1, ddof=1)
-    return patients, np.nan_to_num(noise), np.nan_to_num(over_folds)
+    # A seed's luck on single patients.
+    in_both = jackknife_variance(estimate.samples[..., 1:] - estimate.left_out[:, None]).mean(1) / max(seeds - 1, 1)
+    return np.stack([estimate.jackknife, *np.nan_to_num([noise, np.fmin(in_both, estimate.jackknife), over_folds])])
 
 
 def uncertainty(estimates: list[Estimate]) -> Uncertainty:
     """Of the arms of one comparison, or of their differences from a baseline."""
     first = estimates[0]
     _, seeds, folds = first.cells.shape
-    patients, noise, over_folds = np.stack([variance_components(estimate) for estimate in estimates], 1)
-    noise, noise_degrees = _moderated(noise, patients, (seeds - 1) * (1 if first.folds_vary else folds))
+    jackknife, noise, in_both, over_folds = np.stack([variance_components(estimate) for estimate in estimates], 1)
+    noise, noise_degrees = _moderated(noise, jackknife, (seeds - 1) * (1 if first.folds_vary else folds))
+    whole_models = (noise - in_both).clip(0)  # the seeds' luck that moves all of a model's predictions together
     if first.is_external and folds > 1:
         # The same patients score every fold, so folds differ by their training images: a jackknife over those.
         training = (over_folds - (0 if first.folds_vary else folds * noise)).clip(0) * (folds - 1) ** 2 / folds
+        factor = np.ones_like(jackknife)
     else:
+        unlikeness = np.stack([np.broadcast_to(estimate.unlikeness, jackknife.shape[1:]) for estimate in estimates])
+        factor = np.interp(
+            unlikeness, (0, UNLIKE), (LEAST_OVERLAP, MOST_OVERLAP) if folds > 1 else [ONE_SPLIT_FACTOR] * 2
+        )
         # Folds may differ by more than patients and seeds explain, as sites do. With one seed, they hold its noise.
         quantile = chdtri(folds - 1, 0.1) / (folds - 1) if seeds > 1 and folds > 1 else 1
-        excess = 0 if first.folds_vary else (over_folds / folds - (patients + noise) * quantile).clip(0)
-        factor = OVERLAP_FACTOR if folds > 1 else ONE_SPLIT_FACTOR
-        patients, training = factor * patients, factor * excess + np.zeros_like(patients)
-        noise = noise if first.folds_vary else factor * noise
+        training = (
+            factor * (over_folds / folds - (jackknife + whole_models) * quantile).clip(0) * (not first.folds_vary)
+        )
     unseen = UNSEEN_CASES * np.stack([estimate.one_case for estimate in estimates]) ** 2
 
     # Welch and Satterthwaite's degrees of freedom for a sum of variances.
-    components = np.stack([patients, noise, training])
-    degrees = np.maximum([first.samples.shape[1] - 2, noise_degrees, folds - 1], 1)[:, None, None]
-    total = components.sum(0) + unseen
-    combined = (total**2 + 1e-300) / ((components**2 / degrees).sum(0) + 1e-300)
-    return Uncertainty(patients + training, noise, unseen, combined.clip(1, 1000))
+    components = np.stack([factor * jackknife, whole_models, training])
+    degrees = np.maximum([first.left_out.shape[1] - 1, noise_degrees, folds - 1], 1)[:, None, None]
+    combined = (np.hypot(components.sum(0), unseen) ** 2 + 1e-300) / ((components**2 / degrees).sum(0) + 1e-300)
+    return Uncertainty(
+        factor * (jackknife - in_both) + training, factor * in_both + whole_models, unseen, combined.clip(1, 1000)
+    )
 
 
 def _moderated(noise: np.ndarray, patients: np.ndarray, degrees: int) -> tuple[np.ndarray, float]:

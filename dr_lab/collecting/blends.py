@@ -27,7 +27,13 @@ def blends(plan: Plan, results: list[CellResult]) -> list[CellResult]:
 
 
 def _blend(cell_id: CellId, variant: Variant, members: list[CellResult]) -> CellResult:
-    weights = fit_blend(members[0].on(VALIDATION)[0], [member.probabilities[VALIDATION] for member in members])
+    # A member that was solved exactly has validated on more images than one that was trained by gradient descent.
+    indices = {name: min((member.indices[name] for member in members), key=len) for name in members[0].indices}
+    each = {
+        name: [member.probabilities[name][np.isin(member.indices[name], shared)] for member in members]
+        for name, shared in indices.items()
+    }
+    weights = fit_blend(variant.labels[indices[VALIDATION]], each[VALIDATION])
     records = [member.record for member in members]
     record = records[0].model_copy(
         update={
@@ -40,10 +46,8 @@ def _blend(cell_id: CellId, variant: Variant, members: list[CellResult]) -> Cell
             "runtime": sum(record.runtime for record in records),
         }
     )
-    mixed = {
-        name: np.average([m.probabilities[name] for m in members], 0, weights) for name in members[0].probabilities
-    }
-    return CellResult(cell_id, variant, mixed, record, members[0].made_from)
+    mixed = {name: np.average(probabilities, 0, weights) for name, probabilities in each.items()}
+    return CellResult(cell_id, variant, indices, mixed, record, members[0].made_from)
 
 
 def _member(plan: Plan, variant_name: str, member: BlendMember, results: list[CellResult]) -> dict[tuple, CellResult]:

@@ -10,7 +10,7 @@ from dr_lab.analysis.comparison import Arm
 from dr_lab.analysis.decisions import Tuning, tune, validation_score
 from dr_lab.base.checksums import read_record
 from dr_lab.base.keys import key_of
-from dr_lab.config.experiment import HELD_OUT, VALIDATION
+from dr_lab.config.experiment import HELD_OUT, TRAINING, VALIDATION
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.planning.variant import Variant
 from dr_lab.run_folder.folder import RunFolder
@@ -20,9 +20,11 @@ from dr_lab.run_folder.records import CellId, CellRecord, SavedModel
 def made_from(cell: Cell) -> dict[str, str]:
     """What must agree for two cells' predictions to be blended. Their backbones and preprocessing may differ."""
     variant, trials = cell.variant, cell.trials
+    split = variant.splits.by_fold_and_seed[cell.id.fold, cell.id.seed]
+    sets = cell.scored | {TRAINING: split.train, VALIDATION: split.validation}  # the same under either solver
     return {
         "image files": variant.dataset.files_digest,
-        "labels": key_of([variant.labels[indices] for indices in cell.scored.values()]),
+        "labels": key_of([variant.labels[indices] for indices in sets.values()]),
         "strategy options": key_of([trial.options for trial in trials]),
         "strategy code": key_of([trial.code_version for trial in trials]),
     }
@@ -32,7 +34,8 @@ def made_from(cell: Cell) -> dict[str, str]:
 class CellResult:
     id: CellId
     variant: Variant
-    probabilities: dict[str, np.ndarray]  # by set
+    indices: dict[str, np.ndarray]  # by set
+    probabilities: dict[str, np.ndarray]
     record: CellRecord
     made_from: dict[str, str]
 
@@ -41,11 +44,9 @@ class CellResult:
         saved, scored = folder.cell(cell.key), cell.scored
         ends = np.cumsum([len(indices) for indices in scored.values()])[:-1]
         probabilities = dict(zip(scored, np.split(np.load(saved / "probabilities.npy"), ends), strict=True))
-        return cls(cell.id, cell.variant, probabilities, read_record(saved / "cell.json", CellRecord), made_from(cell))
-
-    @property
-    def indices(self) -> dict[str, np.ndarray]:
-        return self.variant.scored(self.id.fold, self.id.seed)
+        return cls(
+            cell.id, cell.variant, scored, probabilities, read_record(saved / "cell.json", CellRecord), made_from(cell)
+        )
 
     def on(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The labels and probabilities of a set."""

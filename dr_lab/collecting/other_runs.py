@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from dr_lab.analysis.comparison import CELL, probabilities_of
@@ -11,7 +12,7 @@ from dr_lab.base.checksums import Checksum
 from dr_lab.base.errors import DrLabError
 from dr_lab.base.files import atomic
 from dr_lab.collecting.cell_results import CellResult, made_from
-from dr_lab.config.experiment import BlendMember
+from dr_lab.config.experiment import TRAINING, VALIDATION, BlendMember
 from dr_lab.models.spec import weights_in, with_weights
 from dr_lab.planning.plan import Cell, Plan
 from dr_lab.run_folder.finished import PREDICTION_TABLES, FinishedRun
@@ -47,7 +48,8 @@ def from_other_run(plan: Plan, variant_name: str, member: BlendMember) -> list[C
         raise DrLabError(f"blends: {other.path} has no backbone '{member.backbone}'.")
     if question.classes != variant.dataset.classes:
         raise refusal("classes")
-    if not {(model.fold, model.seed) for model in models} >= variant.splits.by_fold_and_seed.keys():
+    has_our_seeds = {(model.fold, model.seed) for model in models} >= variant.splits.by_fold_and_seed.keys()
+    if not has_our_seeds or (variant.splits.vary_by_seed and not question.folds_vary):
         raise refusal("folds and seeds")
     cells = {(c.id.strategy, c.id.seed, c.id.fold): c for c in plan.cells if c.id.variant == variant_name}
     tables = pd.concat([other.table(name) for name in PREDICTION_TABLES])
@@ -62,7 +64,11 @@ def from_other_run(plan: Plan, variant_name: str, member: BlendMember) -> list[C
         for what, value in (model.made_from or _made_from_in_format_1(other, cell, effort.settings)).items():
             if value != expected[what]:
                 raise refusal(what)
-        for name, numbers in cell.scored.items():
+        split, indices = variant.splits.by_fold_and_seed[model.fold, model.seed], cell.scored
+        for name, under_gradient in ((TRAINING, split.train), (VALIDATION, split.validation)):
+            cross_fitted = other.record.facts.get("inner_folds")
+            indices[name] = np.union1d(split.train, split.validation) if cross_fitted else under_gradient
+        for name, numbers in indices.items():
             other_rows = tables.iloc[blocks.get((*address, name), [])]
             if other_rows.image.tolist() != rows.image.iloc[numbers].tolist():
                 raise refusal("images, folds and seeds")
@@ -70,7 +76,7 @@ def from_other_run(plan: Plan, variant_name: str, member: BlendMember) -> list[C
         spent = effort[["seconds", "runtime", "hardware"]].to_dict()
         packages = {name: numbers.split(", ") for name, numbers in other.record.packages.items()}
         record = CellRecord(model=model.model, fits=[], settings="", packages=packages, **spent)
-        results.append(CellResult(cell_id, variant, probabilities, record, expected))
+        results.append(CellResult(cell_id, variant, indices, probabilities, record, expected))
     return results
 
 

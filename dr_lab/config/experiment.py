@@ -82,7 +82,12 @@ class Experiment(Section):
             for key in ("mode", *GRADIENT_SETTINGS)
             if getattr(self.training, key) != getattr(usual, key)
         ]
-        others = {"head.hidden": self.head.hidden, "head.dropout": self.head.dropout, "monitor": self.monitor}
+        others: dict[str, object] = {
+            "head.hidden": self.head.hidden,
+            "head.dropout": self.head.dropout,
+            "monitor": self.monitor,
+        }
+        others["evaluation.validation"] = self.evaluation.validation != Evaluation().validation and not self.pretrain
         return keys + [key for key, value in others.items() if value]
 
     @model_validator(mode="after")

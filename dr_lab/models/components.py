@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from dr_lab.models.heads import ClassificationHead, standardisation
+from dr_lab.models.schedule import COMPONENTS
 from dr_lab.strategies.parts import Output
 
-# The penalty leaves little of the directions beyond these, and each costs as much as one that matters.
-COMPONENTS = 512
 MOST_POINTS = 4096  # that they are estimated from
 
 

@@ -22,6 +22,8 @@ HEAD_PENALTY = 200
 
 # Those that inner cross-validation chooses from, strongest first. Each multiplies half the squared norm of the weights.
 PENALTIES = [float(f"{10 ** (2 - step / 2):.2g}") for step in range(13)]
+# The principal components that such a head uses. The penalty leaves little of the directions beyond them.
+COMPONENTS = 512
 
 # A whole network on the `pretrain` set or on the data; a head on a frozen backbone or on a fine-tuned one.
 Stage = Literal["pretraining", "finetuning", "frozen", "retraining"]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from dr_lab.analysis.comparison import ARM, Arm, Comparison
 from dr_lab.analysis.registry import metric_of
+from dr_lab.analysis.statistics import MULTIPLES
 from dr_lab.config.experiment import BASELINE, HELD_OUT
 from dr_lab.reporting.display_names import (
     arm_name,
@@ -47,6 +48,7 @@ def details(comparison: Comparison) -> list[str]:
         return []
     paragraphs = [
         _verdicts(comparison),
+        _to_settle(comparison),
         _highest(comparison, chosen),
         _side_effects(comparison, chosen),
         _effect_of_tuning(comparison, chosen._replace(strategy=BASELINE)),
@@ -79,7 +81,12 @@ def _why_plain_training(comparison: Comparison, chosen: Arm) -> list[str]:
     found = f"None of the {len(names)} strategies is" if len(names) > 1 else f"The one strategy, {names[0]}, is not"
     sign = metric_of(comparison.question.metric).sign
     gains = rivals.high if sign > 0 else -rivals.low  # the most that each could gain
-    if gains.isna().any():
+    if not comparison.scores[HELD_OUT][chosen].estimates["tuned"].shows_training_noise:
+        certainty = (
+            "No verdict can be given, because one split with one seed cannot show how much two trainings differ by "
+            "chance. Add seeds to evaluation.seeds, or use cross-validation."
+        )
+    elif gains.isna().any():
         certainty = "This answer is not certain, because there are too few patients for confidence intervals."
     elif gains.max() <= margin:
         certainty = f"This answer is firm: the data rule out a gain of more than {margin:g} in {_title(comparison)}."
@@ -138,6 +145,23 @@ def _verdicts(comparison: Comparison) -> list[str]:
     primary = _primary(comparison)
     arms = {verdict: list(map(Arm._make, primary[primary.verdict == verdict][ARM].to_numpy())) for verdict in labels}
     return [f"{labels[x]}: {listed([arm_name(arm, comparison) for arm in arms[x]])}." for x in labels if arms[x]]
+
+
+def _to_settle(comparison: Comparison) -> list[str]:
+    """For the undecided strategies together. verdicts.csv has each one's figures."""
+    undecided = _primary(comparison).dropna(subset="detectable")
+    if undecided.empty:
+        return []
+    typical = "For the undecided strategies, this study could typically" if len(undecided) > 1 else "This study could"
+    sentences = [f"{typical} detect a difference of {number(undecided.detectable.median())}, four times in five."]
+    patients, seeds = (undecided[f"times_the_{x}"].fillna(np.inf).quantile(0.5, "lower") for x in ("patients", "seeds"))
+    amount = f"about {patients:g}" if np.isfinite(patients) else f"over {MULTIPLES[-1]:g}"
+    which = "half of them" if len(undecided) > 1 else "it"
+    sentences.append(f"To settle {which} would take {amount} times as many patients")
+    if np.isfinite(seeds):
+        count = np.ceil(seeds * len(comparison.question.evaluation.seeds))
+        return [sentences[0], f"{sentences[1]}, or about {count:g} seeds."]
+    return [sentences[0], f"{sentences[1]}, and more seeds alone would not do it."]
 
 
 def _highest(comparison: Comparison, chosen: Arm) -> list[str]:

@@ -96,7 +96,7 @@ def _few_cases(record: RunRecord, comparison: Comparison) -> Iterator[str]:
     folds = next(iter(comparison.scores[HELD_OUT].values())).cells[0]
     labels, groups = np.hstack([(fold.labels, fold.groups) for fold in folds])
     unit = "patient" if record.audit["sets"][MAIN]["has_patients"] else "distinct image"
-    consequence = "The thresholds are then unstable, and the intervals may be too narrow."
+    consequence = "The scores are then imprecise, and only a large difference between strategies can be seen."
     if metrics.classes.positive and (count := len(set(groups[metrics.classes.is_positive[labels]]))) < FEW_CASES:
         yield f"There are few positives: only {counted(count, f'positive {unit}')} could be scored. {consequence}"
     elif metric == "balanced_accuracy" or metrics.is_macro(metric):

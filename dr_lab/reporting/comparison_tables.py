@@ -204,11 +204,16 @@ class ComparisonTables:
             "steps": mean("steps", 0),
             "kept epoch": mean("kept_epoch", 1),
         }
+        if "penalty" in cells.obj and cells.obj.penalty.notna().any():
+            penalties = cells.obj.astype({"penalty": float}).groupby(ARM, observed=True).penalty.median()
+            del columns["kept epoch"]
+            columns["median penalty"] = lambda x: TableEntry(
+                f"{penalties[x]:.2g}".replace("nan", ""), order=penalties[x]
+            )
         columns |= {"seconds": mean("seconds", 1), "settings": settings}
         caption = (
             "A gap is the tuned score on the training images minus that on the held-out images, so a large one means "
-            "overfitting. The other columns are means over the folds and seeds. The kept epoch is the one "
-            "whose model was used, and the settings are the strategy's options."
+            "overfitting. The other columns describe a typical fold and seed, and the strategy's options."
         )
         return self._table("effort", caption, columns)
 

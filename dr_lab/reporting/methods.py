@@ -7,12 +7,13 @@ from functools import partial
 from dr_lab.analysis.comparison import Comparison
 from dr_lab.analysis.decisions import objective_name
 from dr_lab.analysis.metrics import Metrics
+from dr_lab.analysis.registry import metric_of
 from dr_lab.analysis.uncertainty import BLOCKS
 from dr_lab.base.console import counted
 from dr_lab.config.experiment import BASELINE, HELD_OUT, MAIN, PRETRAIN
 from dr_lab.config.section import name_and_options
 from dr_lab.config.sweep import BEST
-from dr_lab.models.schedule import Schedule
+from dr_lab.models.schedule import COMPONENTS, Schedule
 from dr_lab.models.spec import networks_in
 from dr_lab.reporting.answer import score_definition
 from dr_lab.reporting.display_names import backbone_name, listed, metric_name, strategy_name
@@ -56,14 +57,24 @@ def _data(folder: FinishedRun) -> list[str]:
         if facts["has_own_validation"]
         else (f"A grouped, stratified {evaluation.validation:.0%} of the remaining images, drawn anew for each seed,")
     )
+    validation = f"{inner} served as validation images, which chose the epoch, the thresholds and the calibration."
+    if folds := facts.get("inner_folds"):
+        validation = (
+            f"Within each fold, a grouped, stratified {folds}-fold cross-validation of the training images gave the "
+            "validation predictions, which chose the penalty, the thresholds and the calibration. The head that was "
+            "scored was then fitted on all of the fold's training images."
+        )
+    elif experiment.training.solver == "exact":
+        validation = validation.replace("the epoch", "the penalty")
     images = "synthetic images" if experiment.data.synthetic else "images"
     positive, scale = list(record.question.classes.positive) or ["no class"], facts.get("intensity")
     return [
         f"We studied {data['images']:,} {images} ({counts}), with {listed(positive)} as positive.",
         f"We set {facts['test_images']:,} of them aside as a test set." if facts["test_images"] else "",
         f"We used {facts['split']}, with {counted(len(evaluation.seeds), 'seed')}.",
+        "Each seed had other folds." if record.question.folds_vary else "",
         f"{grouped} were never split between training and evaluation.",
-        f"{inner} served as validation images, which chose the epoch, the thresholds and the calibration.",
+        validation,
         f"In images of more than 8 bits, {scale[0]:g} became black and {scale[1]:g} white."
         if isinstance(scale, list)
         else "",
@@ -79,6 +90,15 @@ def _values(schedules: list[Schedule], name: str) -> str:
 
 
 def _optimisation(schedules: list[Schedule]) -> str:
+    if penalties := schedules[0].penalties:
+        penalty = f"of {penalties[0]:g}"
+        if len(penalties) > 1:
+            penalty = (
+                f"that each strategy chose by its own loss on validation, from {penalties[0]:g} to {penalties[-1]:g}"
+            )
+        return (
+            f"solved to convergence by L-BFGS on up to {COMPONENTS} principal components, with an L2 penalty {penalty}"
+        )
     of = partial(_values, schedules)
     optimizer = " or ".join(OPTIMIZERS[name] for name in of("optimizer").split(" or "))
     rounds = f"{of('rounds')} rounds of " if of("rounds") != "1" else ""
@@ -103,8 +123,10 @@ def _backbones(folder: FinishedRun) -> Iterator[str]:
     alike: dict[tuple, list[Schedule]] = defaultdict(list)
     for fit in record.fits:
         schedule = fit.schedule
-        alike[fit.backbone, fit.spec, schedule.stage, schedule.blocks, tuple(schedule.hidden)].append(schedule)
-    for (_, spec, stage, blocks, hidden), schedules in alike.items():
+        alike[
+            fit.backbone, fit.spec, schedule.stage, schedule.blocks, tuple(schedule.hidden), tuple(schedule.penalties)
+        ].append(schedule)
+    for (_, spec, stage, blocks, hidden, _), schedules in alike.items():
         start = WEIGHTS.get(spec.weights, "weights from a file")
         layers = f" (hidden layers of {listed(list(map(str, hidden)))} units)" if hidden else ""
         head = f"head{layers} on its {FEATURES[spec.features]}"
@@ -135,10 +157,13 @@ def _training(folder: FinishedRun, comparison: Comparison) -> Iterator[str]:
     else:
         yield "There was no base augmentation."
 
+    if not (schedules := [schedule for schedule in schedules if not schedule.penalties]):
+        yield "A strategy that samples was given as a weight for each image, equal to how often it draws that image."
+        return
     if any(schedule.budget == "natural" for schedule in schedules):
         yield "Each strategy's epoch was one pass through the images that it draws, so budgets were not equal."
     elif len(frozen) == len(schedules):
-        yield "Every strategy trained by gradient had the same cap on optimiser steps."
+        yield "Every head had the same cap on optimiser steps."
     else:
         yield "Every strategy had the same cap on optimiser steps."
         yield "The steps that retrain a head after fine-tuning were not counted, for a strategy or for its control."
@@ -152,6 +177,9 @@ def _training(folder: FinishedRun, comparison: Comparison) -> Iterator[str]:
         kept += f", among those with {listed(list(dict.fromkeys(conditions)))} if any had"
     if schedules:
         yield f"{kept}."
+    # Older runs, which record no inner folds, had no such preference.
+    if "inner_folds" in folder.record.facts and any(metric_of(s.stop_metric).kind == "curve" for s in schedules):
+        yield "Later epochs were preferred, the more so the fewer validation images the rarest class had."
     if frozen:
         yield f"On a frozen backbone, no checkpoint was kept from the first {frozen[0].burn_in:.0%} of the epochs."
 
@@ -199,10 +227,12 @@ def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
         *["Macro AUC is the mean of the AUCs of each class against the rest."] * metrics.is_macro("auc"),
         *score_definition(comparison),
         f"Standard errors combined a jackknife over up to {BLOCKS} random blocks of the groups with the "
-        "variance between seeds and between folds, and allowed for overlapping training sets.",
+        "variance between seeds and between folds, and allowed for overlapping training sets "
+        "and for cases too rare to be in the sample.",
         "The primary comparison was of each strategy with plain training, both tuned, "
         f"on held-out {metric_name(question.metric, metrics)}, "
-        f"by paired t tests with Holm's correction at 5% and an equivalence margin of {question.evaluation.margin:g}.",
+        f"by paired t tests at 5% with a step-down max-T correction, "
+        f"and an equivalence margin of {question.evaluation.margin:g}.",
         "All other comparisons were exploratory.",
         f"We used dr-lab {packages['dr-lab']}, PyTorch {packages['torch']} and timm {packages['timm']}.",
     ]

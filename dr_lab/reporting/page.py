@@ -87,7 +87,7 @@ def _figures(
             pictures["forest"][backbone] = figures.forest(comparison, backbone, title)
         pictures["curves"][backbone] = figures.curves(comparison, arms, title)
         each = history[(history.variant == arms[0].variant) & (history.backbone == backbone)]
-        if len(each):
+        if each.epoch.max() > 1:  # a head that is solved exactly has no learning curve
             pictures["learning"][backbone] = figures.learning(each, arms, comparison.metrics, title)
     return pictures
 
