@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -35,6 +36,7 @@ from dr_lab.data.decoding import shared_range
 from dr_lab.data.image_cache import FACTS, ImageCache, Images
 from dr_lab.data.recipes import RECIPES, Recipe
 from dr_lab.data.sources.synthetic import generate
+from dr_lab.data.splits import inner_folds
 from dr_lab.models.backbones import fetch_weights
 from dr_lab.models.encoder import Encoder
 from dr_lab.models.features import FeatureCache, augmented_view
@@ -175,22 +177,33 @@ def features(folder):
     return np.concatenate(outputs)
 
 
-def fit(folder, strategy=None, backbone="small_cnn", **settings):
+def fit(folder, strategy=None, backbone="small_cnn", solved=False, **settings):
     """The defaults are all in the keys, but they are written out here so that changing one needs no new version."""
     training = {"epochs": 4, "batch_size": 11, "optimizer": "sgd", "lr": 0.005, "stop_metric": "log_loss", "views": 1}
-    settings = {"head": {"weight_decay": 0.05}, **settings, "training": training | settings.get("training", {})}
+    training = {"solver": "exact", "views": 1} if solved else training
+    settings = {
+        "head": {} if solved else {"weight_decay": 0.05},
+        **settings,
+        "training": training | settings.get("training", {}),
+    }
     experiment = load_experiment({"data": {"root": str(folder)}, "augmentation": MOVES, **settings})
     entry = Backbone(name=backbone, weights="random")
     fitter = Fitter(BackboneSetup(experiment, backbone_spec(entry, (32, 32)), entry, images()), RunFolder(folder), CPU)
     train, validation = np.split(np.arange(len(LABELS)), 2)
     rows = Rows(LABELS[train], train // 2, GRADES)
     task = FitTask(strategy or ImbalanceStrategy(), train, rows, validation, LABELS[validation], 0, len(train))
+    if solved:
+        folds = inner_folds(rows.labels, rows.groups, 0)
+        task = replace(task, validation=train, train_folds=folds, validation_folds=folds)
     return fitter, *fitter.fit(task, lambda *_: None)
 
 
 def fitted(folder, strategy=None, **settings):
     fitter, model, fits = fit(folder, strategy, **settings)
-    return [*condensed([fitter.probabilities(model, np.arange(len(LABELS)))], 6), *(one.kept_epoch for one in fits)]
+    return [
+        *condensed([fitter.probabilities(model, np.arange(len(LABELS)))], 6),
+        *(one.penalty or one.kept_epoch for one in fits),
+    ]
 
 
 def training(folder):
@@ -202,6 +215,7 @@ def training(folder):
             head={"hidden": [8], "weight_decay": 0.01},
             training={"schedule": "step", "step_every": 1, "rounds": 2},
         ),
+        *fitted(folder, solved=True),
         *fitted(folder, training=whole | {"accumulate": 2}),
         *fitted(folder, backbone="test_resnet", training=whole | {"blocks": 2, "layer_decay": 0.5}),
     ]
@@ -258,7 +272,7 @@ def statistics(folder):
 def strategy(name, folder):
     part = PARTS[name]()
     beside = (PARTS["ordinal"](),) * (name == "retrain_head")  # alone, it would only repeat plain training
-    return fitted(folder, ImbalanceStrategy((part, *beside)))
+    return [x for solved in (False, True) for x in fitted(folder, ImbalanceStrategy((part, *beside)), solved=solved)]
 
 
 # Each output, with the versions in its key.

@@ -1,5 +1,7 @@
 """What a report recommends, how sure it says that is, and what it warns of. All predictions are synthetic."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,8 +51,19 @@ def test_a_lead_that_could_be_chance_is_not_recommended(metric):
 def test_a_tie_is_called_one_and_the_answer_is_firm():
     comparison = comparison_of({"none": 1, "focal": 1.0008}, "log_loss", independent=False)
     assert "None scored higher" in " ".join(recommendation(comparison_of({"none": 1, "focal": 0.9})))
-    assert "by enough to matter. This answer is firm" in " ".join(recommendation(comparison))
+    assert "This answer is firm" in " ".join(recommendation(comparison))
     assert "ties with plain training" in " ".join(details(comparison))
+
+
+def test_a_sure_gain_within_the_margin_is_not_recommended():
+    comparison = comparison_of({"none": 1, "focal": 1.3}, "log_loss", independent=False, margin=0.2)
+    assert comparison.verdicts.query("family == 'primary'").verdict.item() == "better"
+    assert "not shown to beat it by enough to matter" in " ".join(recommendation(comparison))
+
+
+def test_an_undecided_verdict_says_what_would_settle_it():
+    text = " ".join(details(comparison_of({"none": 1, "focal": 1.1})))
+    assert re.search(r"could detect a difference of 0\.\d+.*would take about [\d.]+ times as many patients", text)
 
 
 def test_the_backbone_is_named_and_compared():

@@ -158,7 +158,9 @@ def test_a_backbone_kept_frozen_gives_what_a_frozen_experiment_does(tiny, transf
     mixed = dr_lab.run(
         tiny, *FINETUNE, both, "training.blocks=2", "blends.mix=[test_vit, small_cnn]", "strategies=none"
     )
-    alone = dr_lab.run(tiny, "training.epochs=null", "strategies=none", f"output={tmp_path / 'alone'}")
+    alone = dr_lab.run(
+        tiny, "training.epochs=null", "training.solver=gradient", "strategies=none", f"output={tmp_path / 'alone'}"
+    )
     assert np.array_equal(
         probabilities(mixed.predictions.query("backbone == 'small_cnn'")), probabilities(alone.predictions)
     )

@@ -31,7 +31,11 @@ PAGES = {
 
 def keys_of(kind):
     if isinstance(kind, type) and issubclass(kind, BaseModel):
-        return {key for name, field in kind.model_fields.items() for key in (name, *keys_of(field.annotation))}
+        return {
+            key
+            for name, field in kind.model_fields.items()
+            for key in (field.alias or name, *keys_of(field.annotation))
+        }
     return {key for inner in get_args(kind) for key in keys_of(inner)}
 
 

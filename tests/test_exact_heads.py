@@ -146,6 +146,18 @@ def test_two_ranks_solve_what_one_process_does(default, tmp_path):
     assert probabilities(together.predictions) == pytest.approx(probabilities(alone.predictions), abs=1e-3)
 
 
+def test_a_sweep_chooses_for_each_seed_alone_since_seeds_hold_out_each_others_images(default):
+    sweep = "strategies=none", "sweep={grid: {head.weight_decay: [0.1, 0.3, 1, 3]}}"
+    chosen = [
+        saved(dr_lab.run(default, *sweep, f"evaluation.seeds={seeds}")).table("cells.csv")
+        for seeds in ("[0, 1, 2]", 0, 1, 2)
+    ]
+    together, *alone = (
+        cells.query("variant == 'best'").sort_values(["seed", "fold"]).settings.tolist() for cells in chosen
+    )
+    assert together == [settings for seed in alone for settings in seed] and len(set(together[::2])) > 1
+
+
 def test_every_strategy_tries_every_learning_rate(tiny):
     results = dr_lab.run(tiny, "training.lr={try: [1e-7, 0.01]}", "evaluation.metric=log_loss")
     assert saved(results).table("cells.csv").settings.astype(str).str.endswith("lr=0.01").all()

@@ -25,7 +25,7 @@ def test_the_tables_follow_from_the_predictions(tiny):
     columns = ["variant", "backbone", "strategy", "seed", "fold", "set", "image", "group", "label"]
     assert list(table) == [*columns, "p_0", "p_1", "p_2", "argmax", "tuned"]
     assert (table.groupby(["strategy", "seed", "image"]).size() == 1).all() and table.image.nunique() == 140
-    assert (table.groupby("group").fold.nunique() == 1).all()
+    assert (table.groupby(["seed", "group"]).fold.nunique() == 1).all()
 
     cells = table.groupby(["strategy", "seed", "fold"])
     kappa = cells.apply(lambda x: cohen_kappa_score(x.label, x.tuned, weights="quadratic")).groupby("strategy").mean()

@@ -27,11 +27,11 @@ def test_folds_are_grouped_stratified_and_cover_every_row_once(patients, eyes, f
     rows = table(labels, np.arange(len(labels)) // eyes).sample(frac=1, random_state=seed).reset_index(drop=True)
     classes = Classes(tuple(map(str, range(len(patients)))), ("1",))
     splits = make_splits(rows, classes, Evaluation(folds=folds, split_seed=seed, seeds=[0, 1]), None).by_fold_and_seed
-    assert sorted(np.concatenate([splits[fold, 0].held_out for fold in range(folds)])) == list(rows.index)
-    for (fold, _), split in splits.items():
+    orders = [np.concatenate([splits[fold, n].held_out for fold in range(folds)]).tolist() for n in (0, 1)]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(rows.index) and orders[0] != orders[1]  # new folds by seed
+    for split in splits.values():
         groups = [set(rows.group[part]) for part in vars(split).values()]
         assert sum(map(len, groups)) == len(set.union(*groups)) == sum(patients)
-        assert (split.held_out == splits[fold, 0].held_out).all()
         held_out, validation = (np.bincount(rows.target[part]) / eyes for part in (split.held_out, split.validation))
         assert np.abs(held_out - np.divide(patients, folds)).max() < 1
         assert np.abs(validation - 0.15 * (patients - held_out)).max() <= 1

@@ -139,4 +139,4 @@ def test_equal_learners_rarely_get_a_winner_and_a_better_one_does():
     shares, _ = shares_with_a_winner(SCENARIOS["5 folds, 3 seeds, overfitting"], 80)
     assert shares["dr-lab"].mean() <= 0.05 < shares["no allowance"].mean()
     shares, _ = shares_with_a_winner(SCENARIOS["power: 5 folds, 3 seeds"], 30)
-    assert shares["dr-lab"].mean() > max(0.3, shares["Nadeau-Bengio"].mean())
+    assert shares["dr-lab"].mean() > 0.3

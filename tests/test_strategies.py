@@ -23,6 +23,7 @@ from dr_lab.testing import check_strategy, parametrize_with_checks
 GRADES = Classes(("0", "1", "2"), ("1", "2"), ordinal=True)
 CONTEXT = Context(np.array([160, 30, 10]), GRADES)
 LOGITS, LABELS = torch.tensor([[0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0.1, 0.2, 0.7]]).log(), torch.arange(3)
+AS_PUBLISHED = {"smote_geometric": {"all_classes": False}}
 COUNTS = st.lists(st.integers(1, 60), min_size=2, max_size=5)
 
 
@@ -231,10 +232,13 @@ def test_each_draw_has_its_class_sizes(counts):
     assert (sizes["undersample"] == counts.min()).all() and (sizes["oversample"] == counts.max()).all()
     assert np.abs(sizes["sqrt_sampling"] - counts.sum() * counts**0.5 / (counts**0.5).sum()).max() <= 1
     assert len(set(sizes["crt"])) == 1
-    passes = [one_pass(sampler("augment_to_balance", counts).draw, 0, number) for number in (0, 1)]
+    passes = [one_pass(sampler(AS_PUBLISHED, counts).draw, 0, number) for number in (0, 1)]
     first, second = (set(zip(draw.rows, draw.copies, strict=True)) for draw in passes)
     assert first == second and len(first) == len(counts) * counts.max()
     assert {row for row, copy in first if not copy} == set(range(len(labels)))
+    by_default = one_pass(sampler("augment_to_balance", counts).draw, 0)
+    assert (np.bincount(labels[by_default.rows]) == counts.max()).all()
+    assert (np.bincount(labels[by_default.rows], by_default.copies > 0) == counts.max() // 2).all()
 
 
 @given(COUNTS, st.integers(2, 40))
@@ -285,7 +289,9 @@ def test_mixup_partners_are_balanced_and_light():
     assert shares.mean() == pytest.approx(0.2 / 1.2, abs=0.01)
 
 
-@pytest.mark.parametrize(("name", "copies"), [("smote_geometric", 238_013), ("two_stage", 29_253)])
+@pytest.mark.parametrize(
+    ("name", "copies"), [(AS_PUBLISHED, 238_013), ({"two_stage": {"second": AS_PUBLISHED}}, 29_253)]
+)
 def test_copies_for_full_balance_on_eyepacs(name, copies):
     rows = rows_with([65_343, 6_205, 13_153, 2_087, 1_914])
     task = FitTask(strategy(name), rows.groups, rows, rows.groups[:0], rows.labels[:0], 0, len(rows.labels))
