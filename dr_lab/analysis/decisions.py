@@ -16,7 +16,7 @@ MOST_CANDIDATES = 600
 SWEEPS = 4
 # How far an image's label is replaced by its recalibrated probabilities. With hard labels alone, a cut
 # point chases the few images beside it.
-LABEL_SOFTENING = 0.5
+LABEL_SOFTENING = 0.8
 # With this many images of the rarest class, the softening is halfway from there to 1. At 1 the labels only set the
 # calibration, and the threshold is the one that theory gives for it, such as the prior for balanced accuracy.
 FEW_IMAGES = 50

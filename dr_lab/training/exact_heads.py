@@ -23,7 +23,7 @@ from dr_lab.models.schedule import Schedule
 from dr_lab.planning.fit_task import FitTask
 from dr_lab.run_folder.records import FitRecord
 from dr_lab.strategies import Context, Mixing, Resampling, Rows, Sampling
-from dr_lab.training.solver import Objective, solve_path
+from dr_lab.training.solver import Objective, solve
 
 PASSES = 32  # over which a draw's weights are averaged
 MIXTURES_PER_IMAGE = 3
@@ -78,22 +78,24 @@ def solve_heads(
         validation.append(Objective(strategy, context, _as_tensors(points)))
 
     layer = OUTPUTS[strategy.output](features.views.shape[2], len(task.classes))
-    least, steps = math.inf, 0
-    path = solve_path(layer, training, features.components.variances, schedule.penalties)
-    for penalty, (solutions, iterations) in zip(schedule.penalties, path, strict=True):
-        loss = sum(float(objective(layer, x)) for objective, x in zip(validation[:-1], solutions, strict=False))
+    solutions = [{name: value.detach() for name, value in layer.named_parameters()}] * (len(training) - 1)
+    least, steps, variances = math.inf, 0, features.components.variances
+    for penalty in schedule.penalties:  # each starts from the answer to the one before
+        solutions, iterations = solve(layer, training[:-1], penalty, solutions, variances)
+        loss = sum(float(objective(layer, x)) for objective, x in zip(validation, solutions, strict=False))
         steps += iterations
         if loss < least or least == math.inf:
             least, chosen, best = loss, penalty, solutions
         elif loss - least > CLEARLY_WORSE * abs(least):
             break
+    final, iterations = solve(layer, training[-1:], chosen, best[:1], variances)
 
     drawn = training[-1].context.counts
     record = FitRecord(
         history=[],
         kept_epoch=0,
         met_conditions=True,
-        steps=steps,
+        steps=steps + iterations,
         seconds=time.monotonic() - started,
         drawn=drawn.tolist(),
         copies=int((drawn - task.rows.counts).clip(0).sum()) if resampling else task.copies,
@@ -101,7 +103,7 @@ def solve_heads(
         penalty=chosen,
         packages=installed_packages(),
     )
-    heads = [features.components.head_of(solution, len(task.classes), strategy.output) for solution in best]
+    heads = [features.components.head_of(solution, len(task.classes), strategy.output) for solution in best + final]
     return heads, [objective.context for objective in training], record
 
 

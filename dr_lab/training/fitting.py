@@ -203,7 +203,7 @@ class Fitter:
         if task.strategy.one(Refit):  # which is too large to keep
             heads, contexts, fit = _refit(uncorrected, cache)
         else:
-            if key not in self._solved:  # by a strategy that only corrects it otherwise
+            if key not in self._solved:  # strategies that only correct a head share it
                 solved = self._solve(uncorrected, cache)
                 self._solved[key] = solved
             heads, contexts, fit = self._solved[key]

@@ -1,6 +1,5 @@
-"""Solves several linear heads at once, to convergence, along a path of falling penalties."""
+"""Solves several linear heads at once, to convergence."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,29 +30,16 @@ class Objective:
         return (losses * self.points["weights"]).sum(dtype=torch.float64)
 
 
-def solve_path(
-    layer: nn.Module, objectives: list[Objective], variances: Tensor, penalties: list[float]
-) -> Iterator[tuple[list[Parameters], int]]:
-    """For each penalty, the parameters of `layer` that minimise each objective, and the number of iterations.
+def solve(
+    layer: nn.Module, objectives: list[Objective], penalty: float, starts: list[Parameters], variances: Tensor
+) -> tuple[list[Parameters], int]:
+    """The parameters of `layer` that minimise each objective plus the penalty, and the number of iterations.
 
     The inputs are uncorrelated, with these variances, so dividing each weight by the root of its curvature whitens
-    the problem. The objectives are alike enough for one L-BFGS on their sum, which starts from the last answer.
+    the problem. The objectives are alike enough for one L-BFGS on their sum.
     """
-    solutions = [{name: value.detach().clone() for name, value in layer.named_parameters()} for _ in objectives]
-    for penalty in penalties:
-        units = {
-            name: (CURVATURE * variances + penalty + 1e-6).rsqrt()
-            if value.ndim > 1
-            else torch.tensor(CURVATURE).rsqrt()
-            for name, value in solutions[0].items()
-        }
-        solutions, iterations = _minimise(layer, objectives, penalty, solutions, units)
-        yield solutions, iterations
-
-
-def _minimise(
-    layer: nn.Module, objectives: list[Objective], penalty: float, starts: list[Parameters], units: Parameters
-) -> tuple[list[Parameters], int]:
+    of_weights, of_biases = (CURVATURE * variances + penalty + 1e-6).rsqrt(), torch.tensor(CURVATURE).rsqrt()
+    units = {name: of_weights if value.ndim > 1 else of_biases for name, value in starts[0].items()}
     whitened = [{name: (value / units[name]).requires_grad_() for name, value in start.items()} for start in starts]
     variables = [value for head in whitened for value in head.values()]
     optimizer = torch.optim.LBFGS(
