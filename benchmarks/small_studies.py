@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.special import expit
 from sklearn.decomposition import PCA
 
+from benchmarks.frozen_features import features_of
 from dr_lab.analysis.decisions import decide, tune
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.predictions import Predictions
@@ -18,12 +19,7 @@ from dr_lab.analysis.scoring import score
 from dr_lab.analysis.statistics import intervals, judge
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
-from dr_lab.config.loading import load_experiment
 from dr_lab.data.splits import inner_folds, make_splits
-from dr_lab.models.hardware import Hardware
-from dr_lab.models.heads import standardisation
-from dr_lab.planning.plan import make_plan
-from dr_lab.training.fitting import Fitter
 
 CLASSES = Classes(("healthy", "ill"), ("ill",))
 EVALUATION = Evaluation(metric="balanced_accuracy")
@@ -42,14 +38,9 @@ STRATEGIES = [
 ]
 
 
-def features_of(experiment, overrides):
-    plan = make_plan(load_experiment(experiment, overrides))
-    setup, variant = plan.cells[0].setup, plan.first
-    fitter = Fitter(setup, plan.folder, Hardware.for_training(setup.experiment.training))
-    fitter.start()
-    features = fitter.features(setup.start_key).of(np.arange(len(variant.labels)))
-    centre, scale = standardisation(features)
-    components = PCA(COMPONENTS, random_state=0).fit_transform((features - centre) * scale)
+def components_of(experiment, overrides):
+    features, variant = features_of(experiment, overrides)
+    components = PCA(COMPONENTS, random_state=0).fit_transform(features)
     groups = pd.factorize(variant.dataset.rows.group)[0]
     return (
         np.column_stack([components, np.ones(len(groups))]),
@@ -136,7 +127,7 @@ def main():
     parser.add_argument("--negatives", type=int, default=400)
     parser.add_argument("--positives", type=int, nargs="+", default=[5, 20, 100])
     arguments = parser.parse_args()
-    data, rng = features_of(arguments.experiment, arguments.overrides), np.random.default_rng(0)
+    data, rng = components_of(arguments.experiment, arguments.overrides), np.random.default_rng(0)
     for positives in arguments.positives:
         studies = [one_study(*data, arguments.negatives, positives, rng) for _ in range(arguments.studies)]
         print(f"{positives} positive patients\n{summarise(studies).to_string()}\n", flush=True)

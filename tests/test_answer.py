@@ -11,7 +11,7 @@ from dr_lab.analysis.comparison import Question, compare
 from dr_lab.base.classes import Classes
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.reporting.answer import details, recommendation, score_definition
-from dr_lab.reporting.display_names import backbone_name, set_name, strategy_name
+from dr_lab.reporting.display_names import backbone_name, set_name, span, strategy_name
 from tests.helpers import experiment, picture, save, write_dataset
 
 CLASSES = Classes(("healthy", "ill"), ("ill",))
@@ -119,3 +119,8 @@ def test_a_sound_run_has_no_warning_and_one_at_chance_has(tmp_path):
     table.assign(grade=rng.permutation(table.grade)).to_csv(root / "labels.csv", index=False)
     dr_lab.run(experiment(root, tmp_path / "run"))
     assert "No model is shown to do better than chance" in page.read_text()
+
+
+def test_an_interval_that_ends_just_below_zero_keeps_its_sign():
+    assert span(-0.02, -0.0001, signed=True) == "−0.020 to −0.000"
+    assert span(-1e-17, 0.0001, signed=True) == "+0.000 to +0.000"

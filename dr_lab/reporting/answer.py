@@ -252,7 +252,7 @@ def definitions(comparison: Comparison) -> list[str]:
         + (
             "the given cut points decide."
             if metrics.evaluation.decision.cut_points
-            else "the thresholds were chosen on validation images, which are neither trained on nor held out."
+            else "the thresholds were chosen on validation images, and never on the held-out ones."
         ),
     ]
     if metrics.is_macro("auc"):

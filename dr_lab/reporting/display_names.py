@@ -113,7 +113,9 @@ def positive_classes(scores: Scores) -> str:
 
 
 def number(value: float, signed: bool = False) -> str:
-    return "undefined" if np.isnan(value) else format(value, "+z.3f" if signed else "z.3f").replace("-", "−")
+    # An interval that ends just below 0 must not seem to include it, so only rounding noise loses its sign.
+    shown = format(round(value, 9) + 0.0, "+.3f" if signed else "z.3f")
+    return "undefined" if np.isnan(value) else shown.replace("-", "−")
 
 
 def span(low: float, high: float, signed: bool = False) -> str:
