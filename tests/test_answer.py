@@ -61,9 +61,14 @@ def test_a_sure_gain_within_the_margin_is_not_recommended():
     assert "not shown to beat it by enough to matter" in " ".join(recommendation(comparison))
 
 
-def test_an_undecided_verdict_says_what_would_settle_it():
-    text = " ".join(details(comparison_of({"none": 1, "focal": 1.1})))
-    assert re.search(r"could detect a difference of 0\.\d+.*would take about [\d.]+ times as many patients", text)
+@pytest.mark.parametrize(("skill", "said"), [(1.5, "about 3"), (1.22, "about 100"), (1.1, "over 100")])
+def test_an_undecided_verdict_says_what_would_settle_it(skill, said):
+    comparison = comparison_of({"none": 1, "focal": skill})
+    row = comparison.verdicts.query("family == 'primary'").iloc[0]
+    needed = ((row.high - row.difference) / row.difference) ** 2  # an interval narrows with the root of the patients
+    assert needed > 100 if said == "over 100" else needed <= row.times_the_patients <= 2 * needed
+    text = " ".join(details(comparison))
+    assert re.search(rf"could detect a difference of 0\.\d+.*would take {said} times as many patients", text)
 
 
 def test_the_backbone_is_named_and_compared():
