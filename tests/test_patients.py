@@ -1,5 +1,6 @@
 """Who is one patient, within a set and across sets."""
 
+import re
 import shutil
 
 import numpy as np
@@ -178,4 +179,5 @@ def test_overlap_in_any_variant_and_a_set_that_cannot_be_checked_reach_the_repor
     pd.read_csv(first / "labels.csv").drop(columns="patient").to_csv(first / "labels.csv", index=False)
     sweep = f"sweep.grid={{external.x.root: [{first}, {second}]}}"
     page = (dr_lab.run(tiny, f"external.x.root={first}", sweep, "strategies=none").path / "report.html").read_text()
-    assert "x: its patients are not known" in page and "external.x.root=near, x: 6 of its patient ids" in page
+    assert "The patients of the external set x are not known" in page
+    assert re.search(r"external set x, 6 of its patient ids[^<]*Variant external.x.root=near", page)
