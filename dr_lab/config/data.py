@@ -42,6 +42,7 @@ class Data(Section):
     findings: Many[Text] | None = None
     group: Text | None = None
     group_pattern: str | None = None
+    subgroups: Annotated[Many[Text], AfterValidator(unique)] = Field(default_factory=list)
     split: Text | None = None
     part: Role | None = None
     classes: Annotated[Many[Text] | None, AfterValidator(unique)] = None

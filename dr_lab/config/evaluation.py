@@ -16,10 +16,11 @@ class Decision(Section):
     specificity: Annotated[float, Field(gt=0, le=1)] | None = None
     cost_ratio: Annotated[float, Field(gt=0)] | None = None
     cut_points: Many[float] | None = None
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None  # with which `sensitivity` is to be reached
 
     @model_validator(mode="after")
     def _one_aim(self) -> Self:
-        if len(self.model_dump(exclude_none=True)) > 1:
+        if len(self.model_dump(exclude_none=True, exclude={"confidence"})) > 1:
             raise ValueError("set one of sensitivity, specificity, cost_ratio and cut_points")
         if self.cut_points and self.cut_points != sorted(self.cut_points):
             raise ValueError("cut_points must rise")

@@ -49,6 +49,7 @@ class Experiment(Section):
     description: str = ""
     data: Data
     external: dict[Text, External] = Field(default_factory=dict)
+    also_train_on: dict[Text, Data] = Field(default_factory=dict)
     monitor: Path | None = None
     preprocess: Preprocess = Preprocess()
     augmentation: Many[Named] | None = None

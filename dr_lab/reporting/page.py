@@ -11,6 +11,7 @@ from dr_lab.reporting import figures
 from dr_lab.reporting.comparison_tables import ADJUSTED_P, ComparisonTables
 from dr_lab.reporting.display_names import DECISION_NAMES, backbone_name, baseline_name, entry_name, positive_classes
 from dr_lab.reporting.html import render
+from dr_lab.reporting.report_table import ReportSection
 from dr_lab.run_folder.finished import REPORT_FOLDERS, FinishedRun
 
 
@@ -29,6 +30,7 @@ class Page:
         tables |= {f"classes_{d}": [builder.per_class(rate, d) for rate in ("sensitivity", "ppv")] for d in DECISIONS}
         tables |= {"more": builder.more_metrics(), "calibration": builder.calibration(), "sets": builder.other_sets()}
         self.tables: dict[str, Any] = tables | {"backbones": builder.backbones(), "variants": builder.variants()}
+        self.sections: list[ReportSection] = []
         self.figures: dict[str, dict[str, str]] = {"forest": {}, "curves": {}}
         for backbone, arms in self.by_backbone.items():
             if len(arms) > 1 and any(arm.strategy == self.question.baseline for arm in arms):
@@ -47,6 +49,7 @@ class Page:
             synthetic=self.builder.is_synthetic,
             tables=self.tables,
             figures=self.figures,
+            sections=self.sections,
             baseline=baseline_name(self.question),
             classes=self.question.classes.names,
             has_positive=bool(self.question.classes.positive),
@@ -76,6 +79,7 @@ class Page:
 
     def _save_files(self, folder: FinishedRun) -> None:
         tables = [table for each in self.tables.values() for table in (each if isinstance(each, list) else [each])]
+        tables += [table for section in self.sections for table in section.tables]
         files = {f"tables/{table.name}.md": table.markdown() for table in tables}
         files |= {f"tables/{table.name}.tex": table.latex() for table in tables}
         for kind, each in self.figures.items():

@@ -50,3 +50,12 @@ class ReportTable:
         lines = [self.header, *(list(map(str, row)) for row in self.rows)]
         header, *rows = ([escaped(" ".join(text.split())) for text in line] for line in lines)
         return tabulate(rows, header, kind, disable_numparse=True)
+
+
+@dataclass(frozen=True)
+class ReportSection:
+    """A part of the report that appears only when it has something to say."""
+
+    title: str
+    paragraphs: list[str]
+    tables: list[ReportTable]

@@ -9,6 +9,7 @@ from dr_lab.reporting.caveats import notes_of, warnings_of
 from dr_lab.reporting.display_names import backbone_name, listed
 from dr_lab.reporting.methods import methods
 from dr_lab.reporting.page import Page
+from dr_lab.reporting.run_sections import run_sections
 from dr_lab.run_folder.finished import FinishedRun
 
 
@@ -17,6 +18,7 @@ def write_report(folder: FinishedRun, comparison: Comparison) -> dict:
     record, cells, history = folder.record, folder.table("cells.csv"), folder.table("history.csv")
     page = Page(comparison, bool(folder.experiment.data.synthetic))
     page.tables |= {"effort": page.builder.effort(folder), "shortcuts": shortcut_table(record.audit)}
+    page.sections += run_sections(folder, comparison)
     page.figures["learning"] = {}
     for backbone, arms in page.by_backbone.items():
         each = history[(history.variant == arms[0].variant) & (history.backbone == backbone)]
