@@ -17,6 +17,7 @@ from dr_lab import DrLabError
 from dr_lab.config.training import Training
 from dr_lab.data.augmentation import FUNDUS, PLAIN, Augmenter
 from dr_lab.models.hardware import CPU, Hardware
+from dr_lab.models.module import Classifier
 from dr_lab.training import trainer as training
 from tests.helpers import FINETUNE, QUIET, RESNET, plan_of, saved, write_dataset
 
@@ -87,8 +88,8 @@ def test_the_default_head_is_logistic_regression(tiny):
     assert distance(0.005) < 0.01 < min(distance(0.0025), distance(0.01))
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged):
+@pytest.mark.parametrize(("damaged", "averaged"), [(False, "null"), (True, "null"), (False, 1.5)])
+def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged, averaged):
     monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     seen = []
 
@@ -104,6 +105,7 @@ def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged):
             "training.epochs=4",
             "head.dropout=0.5",
             "training.workers=2",
+            f"training.average_weights={averaged}",
             "training.stop_metric=log_loss",
         )
         module, data = dr_lab.lightning(tiny, *settings)
@@ -120,6 +122,23 @@ def test_two_and_two_epochs_are_four(tiny, tmp_path, monkeypatch, damaged):
     resumed = train("broken")
     assert resumed[0].equal(whole[0]) and str(resumed[1]) == str(whole[1])
     assert seen[6:] == ([1, 2, 3, 4] if damaged else [3, 4])
+
+
+def test_the_kept_weights_are_the_moving_average_of_a_training_that_it_does_not_disturb(tiny, tmp_path, monkeypatch):
+    def floats(module):
+        return torch.cat([x.flatten() for x in module.state_dict().values() if x.is_floating_point()])
+
+    settings, steps = (*FINETUNE, RESNET, "training.stop_metric=log_loss"), []
+    monkeypatch.setattr(Classifier, "on_train_batch_end", lambda self, *_: steps.append(floats(self)))
+    training.train(*dr_lab.lightning(tiny, *settings), CPU, tmp_path / "plain.ckpt", print)
+    plain, steps[:] = list(steps), []
+    module, data = dr_lab.lightning(tiny, *settings, "training.average_weights=2")
+    fit = training.train(module, data, CPU, tmp_path / "averaged.ckpt", print)
+    assert all(map(torch.equal, steps, plain)) and len(steps) == len(plain)
+    span, expected = 2 * module.schedule.steps, 0
+    for number, step in enumerate(plain[: fit.kept_epoch * module.schedule.steps], 1):
+        expected = expected + (step - expected) / min(number, span)
+    assert floats(module).allclose(expected, atol=1e-6) and not floats(module).allclose(step, atol=1e-4)
 
 
 def test_patience_conditions_and_the_monitor_choose_the_checkpoint(tiny, tmp_path):

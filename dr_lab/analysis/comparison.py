@@ -15,6 +15,7 @@ from dr_lab.analysis.registry import metric_of
 from dr_lab.analysis.scoring import Scores, score
 from dr_lab.analysis.statistics import intervals, judge
 from dr_lab.base.classes import Classes
+from dr_lab.base.columns import SUBGROUP
 from dr_lab.config.evaluation import Evaluation
 from dr_lab.config.experiment import BASELINE, HELD_OUT
 from dr_lab.standalone.decisions import recalibrated
@@ -40,6 +41,11 @@ class TwoLabels:
     classes: Classes
     stands_for: tuple[str, ...]
 
+    def numbers_of(self, model: Classes) -> np.ndarray:
+        """For each of the model's classes, the number of the label that it counts as."""
+        ill = int(self.classes.is_positive.argmax())
+        return np.where(np.isin(model.names, self.stands_for), ill, 1 - ill)
+
 
 @dataclass(frozen=True)
 class Question:
@@ -55,6 +61,10 @@ class Question:
     baseline: str = BASELINE
     of_given_models: bool = False  # the arms are the user's own models, each named in `strategy`
     without_scale: tuple[str, ...] = ()  # those of them whose scores only rank the images
+    subgroups: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by set and column
+
+    def subgroups_in(self, name: str) -> dict[str, list[str]]:
+        return self.subgroups.get(name.partition(":")[0], {})
 
     @property
     def metric(self) -> str:
@@ -72,6 +82,11 @@ class Comparison:
     @property
     def metrics(self) -> Metrics:
         return next(iter(self.scores[HELD_OUT].values())).metrics
+
+    @property
+    def whole_sets(self) -> list[str]:
+        """The sets that are scored by image, and on the whole task."""
+        return [name for name in self.scores if name.partition(":")[2] in ("", "ensemble", "median")]
 
     @staticmethod
     def rows_of(table: pd.DataFrame, arm: Arm, on: str = HELD_OUT) -> pd.DataFrame:
@@ -163,18 +178,18 @@ def _cells(
         )
         if "patient" in table:
             whole = replace(whole, patients=pd.factorize(table.patient.astype(str), sort=True)[0])
+        if columns := question.subgroups_in(name):
+            codes = [
+                pd.Index(levels).get_indexer(table[SUBGROUP + column].astype(str)) for column, levels in columns.items()
+            ]
+            whole = replace(whole, subgroups=np.column_stack(codes))
         found: dict[Arm, dict[int, dict[int, Predictions]]] = defaultdict(lambda: defaultdict(dict))
         for key, rows in sorted(table.groupby(CELL, observed=True).indices.items(), key=lambda item: item[1][0]):
             cell = whole[rows]
             if key in calibrations:
                 cell = replace(cell, recalibrated=recalibrated(cell.probabilities, calibrations[key]))
             if two_labels:
-                ill = int(two_labels.classes.is_positive.argmax())
-                cell = cell.merged(
-                    two_labels.classes,
-                    np.where(np.isin(classes.names, two_labels.stands_for), ill, 1 - ill),
-                    cell.labels,
-                )
+                cell = cell.merged(two_labels.classes, two_labels.numbers_of(classes), cell.labels)
             found[Arm(*key[:3])][key[3]][key[4]] = cell
         for arm, seeds in found.items():
             yield name, arm, [[seeds[seed][fold] for fold in sorted(seeds[seed])] for seed in sorted(seeds)]

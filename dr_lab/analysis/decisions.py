@@ -1,9 +1,11 @@
 """The `tuned` decision rule, and the recalibration. Both are fitted on the validation images alone."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betainc
 
 from dr_lab.analysis.calibration import fit_calibration
 from dr_lab.analysis.formulas import two_by_two
@@ -11,6 +13,7 @@ from dr_lab.analysis.metrics import Metrics
 from dr_lab.analysis.registry import metric_of
 from dr_lab.base.classes import Classes
 from dr_lab.base.errors import DrLabError
+from dr_lab.config.evaluation import Decision
 from dr_lab.standalone.decisions import apply_rule, log_of, recalibrated
 
 MOST_CANDIDATES = 600
@@ -95,7 +98,26 @@ def _is_one_sided(terms: dict[str, float], metrics: Metrics) -> bool:
     return not rewarded or bool(np.all(rewarded, 0).any() or not np.any(rewarded, 0).all())
 
 
-def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> Tuning:
+def misses_allowed(patients: int, aim: Decision) -> int:
+    """How many of so many positive patients a threshold may miss, and still reach the target with the confidence.
+
+    The share of future positives that score under the k-th lowest has a beta distribution (Tong et al. 2018).
+    """
+    assert aim.sensitivity and aim.confidence
+    ranks = np.arange(1, patients + 1)
+    if not (count := int((betainc(ranks, patients + 1 - ranks, 1 - aim.sensitivity) >= aim.confidence).sum())):
+        needed = math.ceil(math.log(1 - aim.confidence) / math.log(aim.sensitivity))
+        most = math.floor(100 * (1 - aim.confidence) ** (1 / max(patients, 1))) / 100
+        raise DrLabError(
+            f"evaluation.decision: there are too few positives to promise a sensitivity of {aim.sensitivity:g} with "
+            f"{aim.confidence:.0%} confidence. That needs {needed} positive patients to set the threshold on. There "
+            f"are {patients}, who can promise {most:g} at most. Lower the target or the confidence, or add positives."
+        )
+    return count - 1
+
+
+def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics, groups: np.ndarray | None = None) -> Tuning:
+    """`groups` holds each image's patient. Without it, each image is taken for one."""
     classes, aim, calibration = metrics.classes, metrics.evaluation.decision, fit_calibration(labels, probabilities)
     if aim.cut_points:
         return Tuning(calibration, np.array(aim.cut_points))
@@ -103,8 +125,16 @@ def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics) -> Tun
     if not (aim.sensitivity or aim.specificity):  # a promised rate is counted on the true labels
         softening = 1 - (1 - LABEL_SOFTENING) * (rarest := targets.sum(0).min()) / (rarest + FEW_IMAGES)
         targets += softening * (recalibrated(probabilities, calibration) - targets)
-    fit = _fit_cuts if classes.ordered else _fit_offsets
-    return Tuning(calibration, fit(probabilities, targets, classes, _objective(metrics)))
+    if aim.confidence:  # the bound needs independent cases, so each positive patient keeps one image
+        positives = np.random.default_rng(0).permutation(np.flatnonzero(classes.is_positive[labels]))
+        kept = positives if groups is None else positives[np.unique(groups[positives], return_index=True)[1]]
+        targets[np.setdiff1d(positives, kept)] = 0
+        aim = aim.model_copy(update={"sensitivity": 1 - misses_allowed(len(kept), aim) / len(kept)})
+    if classes.ordered:
+        return Tuning(calibration, _fit_cuts(probabilities, targets, classes, _objective(metrics, aim)))
+    # It also needs a score that was not fitted to these cases, so then the positive classes move only as one.
+    moves = [classes.is_positive, *([] if aim.confidence else np.eye(len(classes), dtype=bool))]
+    return Tuning(calibration, _fit_offsets(probabilities, targets, moves, _objective(metrics, aim)))
 
 
 def validation_score(
@@ -116,8 +146,8 @@ def validation_score(
     return float(np.nan_to_num(metric_of(name).sign * metrics.of(labels, probabilities, tuned, [name])[name], nan=-1e9))
 
 
-def _objective(metrics: Metrics) -> Objective:
-    aim, name = metrics.evaluation.decision, objective_name(metrics)
+def _objective(metrics: Metrics, aim: Decision) -> Objective:
+    name = objective_name(metrics)
 
     def objective(confusion: np.ndarray) -> np.ndarray:
         metric = np.nan_to_num(metrics.of_confusion(confusion, [name])[name], nan=-1e3)
@@ -172,12 +202,14 @@ def _fit_cuts(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, 
     return cuts
 
 
-def _fit_offsets(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, objective: Objective) -> np.ndarray:
-    """Coordinate ascent over the positive classes as one, and over each class."""
-    logs, offsets, best = log_of(probabilities), np.zeros(len(classes)), -np.inf
+def _fit_offsets(
+    probabilities: np.ndarray, targets: np.ndarray, moves: list[np.ndarray], objective: Objective
+) -> np.ndarray:
+    """Coordinate ascent. Each of `moves` marks some classes whose offsets move as one."""
+    logs, offsets, best = log_of(probabilities), np.zeros(targets.shape[1]), -np.inf
     for _ in range(SWEEPS):
         before = best
-        for members in filter(np.any, (classes.is_positive, *np.eye(len(classes), dtype=bool))):
+        for members in filter(np.any, moves):
             inside, outside = (np.where(side, logs + offsets, -np.inf) for side in (members, ~members))
             margin = inside.max(1) - outside.max(1)
             shift, best = _best_split(margin, outside.argmax(1), inside.argmax(1), targets, objective)

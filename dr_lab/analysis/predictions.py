@@ -20,6 +20,7 @@ class Predictions:
     argmax: np.ndarray
     tuned: np.ndarray
     patients: np.ndarray | None = None  # where they are not simply the groups
+    subgroups: np.ndarray | None = None  # of shape (image, column): the number of each image's subgroup
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -37,6 +38,7 @@ class Predictions:
             recalibrated,
             into[self.argmax],
             into[self.tuned],
+            subgroups=self.subgroups,
         )
 
     def by_patient(self) -> Self:

@@ -55,14 +55,20 @@ def score(
     runtime: float = 0,
     folds_vary: bool = False,
     of_given_models: bool = False,
+    among: np.ndarray | None = None,
 ) -> Scores:
-    """`cells` is by seed, then fold. Probabilities of different models are never pooled."""
+    """`cells` is by seed, then fold. Probabilities of different models are never pooled.
+
+    `among` holds the groups of a larger set, so that the scores of its subsets can be paired.
+    """
     metrics = Metrics(cells[0][0].classes, evaluation)
     count, shape = len(metrics.classes), (len(cells), len(cells[0]))
     flat = [cell for row in cells for cell in row]
-    present = np.unique(np.concatenate([cell.groups for cell in cells[0]]))
+    present = np.unique(np.concatenate([cell.groups for cell in cells[0]]) if among is None else among)
     is_of_one_model = of_given_models and len(flat) == 1
-    most = np.clip(MOST_BLOCKED_IMAGES // (len(flat[0].labels) + count**2), BLOCKS, MOST_BLOCKS)
+    most = np.clip(
+        MOST_BLOCKED_IMAGES // (len(flat[0].labels if among is None else among) + count**2), BLOCKS, MOST_BLOCKS
+    )
     block_of = blocks_of(np.arange(len(present)), most if is_of_one_model else BLOCKS)
     blocks = [block_of[np.searchsorted(present, cell.groups)] for cell in flat]
     left_out = np.arange(-1, block_of.max() + 1)[:, None]  # first no block, then each
@@ -115,12 +121,13 @@ def count_patients(folds: list[Predictions]) -> np.ndarray:
 
 def _of_probabilities(metrics: Metrics, cell: Predictions, kept: np.ndarray) -> Values:
     names = metrics.names_of("curve", *OF_CALIBRATION)
-    if not len(cell.labels):  # a site with no diseased patient has no second stage
-        return {name: np.full(len(kept), np.nan) for name in names}
+    if not len(cell.labels):  # a fold may lack a subgroup, or a cascade's second stage
+        after = [name + RECALIBRATED for name in metrics.names_of(*OF_CALIBRATION) if cell.recalibrated is not None]
+        return {name: np.full(len(kept), np.nan) for name in (*names, *after)}
     values = metrics.of_probabilities(cell.labels, cell.probabilities, kept, names)
     if cell.recalibrated is not None:
-        after = metrics.of_probabilities(cell.labels, cell.recalibrated, kept, metrics.names_of(*OF_CALIBRATION))
-        values |= {name + RECALIBRATED: value for name, value in after.items()}
+        scored = metrics.of_probabilities(cell.labels, cell.recalibrated, kept, metrics.names_of(*OF_CALIBRATION))
+        values |= {name + RECALIBRATED: value for name, value in scored.items()}
     return values
 
 

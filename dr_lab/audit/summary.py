@@ -11,11 +11,13 @@ import pandas as pd
 from dr_lab.audit.augmented import augmented_classes
 from dr_lab.audit.shortcuts import FOLDS, MOST_IMAGES, find_shortcuts
 from dr_lab.base.cache import cached
+from dr_lab.base.classes import Classes
 from dr_lab.base.keys import key_of
 from dr_lab.base.versions import versions_of
 from dr_lab.config.experiment import MAIN
 from dr_lab.data.experiment_data import ExperimentData
 from dr_lab.data.image_cache import ImageCache
+from dr_lab.data.subgroups import Subgroups
 
 LEAST_CONTRAST = 1.5
 
@@ -34,8 +36,30 @@ def audit_of_sets(dataset: ExperimentData) -> dict[str, dict[str, Any]]:
             "ids_in_other_sets": manifest.ids_in_other_sets,
             "counts": {label: int((rows.label == label).sum()) for label in manifest.classes.names},
             "left_out": Counter(reason for _, reason in manifest.left_out),
+            "only_trains": name in dataset.added,
+            **_cohort(rows, dataset.subgroups.get(name, {}), manifest.classes),
         }
     return sets
+
+
+def _cohort(rows: pd.DataFrame, subgroups: dict[str, Subgroups], classes: Classes) -> dict[str, Any]:
+    return {
+        "cohort": [
+            {
+                "column": column,
+                "subgroup": level,
+                "groups": own.group.nunique(),
+                "counts": classes.count(own.target.to_numpy()).tolist(),
+            }
+            for column, found in subgroups.items()
+            for level, own in rows.groupby(found.levels)
+        ],
+        "quartiles": {
+            column: x.numbers.quantile([0.25, 0.5, 0.75]).tolist()
+            for column, x in subgroups.items()
+            if x.numbers is not None
+        },
+    }
 
 
 def audit(dataset: ExperimentData) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The CSV files that dr-lab writes. Numbers read back exactly, and text cannot become a spreadsheet formula."""
 
+import io
 from collections.abc import Callable
+from csv import reader
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
+from dr_lab.base.columns import SUBGROUP
 from dr_lab.standalone.files import FORMULA, as_text
 
 ROWS_FOR_ARROW = 100_000
 TEXT_COLUMNS = (
     *("variant", "backbone", "strategy", "set", "image", "group", "label", "argmax", "tuned"),
-    *("positive", "prediction", "metric", "against", "data", "settings", "fit", "patient"),
+    *("positive", "prediction", "metric", "against", "data", "settings", "fit", "patient", "column", "subgroup"),
 )
 
 
@@ -25,7 +28,9 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def read_csv(content: bytes) -> pd.DataFrame:
-    text = csv.ConvertOptions(column_types=dict.fromkeys(TEXT_COLUMNS, pa.dictionary(pa.int32(), pa.string())))
+    header = next(reader([io.BytesIO(content).readline().decode()]), [])
+    names = [*TEXT_COLUMNS, *(name for name in header if name.startswith(SUBGROUP))]
+    text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.dictionary(pa.int32(), pa.string())))
     table = csv.read_csv(
         pa.BufferReader(content), convert_options=text, parse_options=csv.ParseOptions(newlines_in_values=True)
     )

@@ -54,7 +54,7 @@ class CellResult:
 
     @cached_property
     def tuning(self) -> Tuning:
-        return tune(*self.on(VALIDATION), self.variant.metrics)
+        return tune(*self.on(VALIDATION), self.variant.metrics, self.variant.groups[self.indices[VALIDATION]])
 
     def validation_score(self) -> float:
         return validation_score(*self.on(VALIDATION), self.variant.metrics, self.tuning)

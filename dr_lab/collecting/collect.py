@@ -15,12 +15,13 @@ from dr_lab.collecting.blends import blends
 from dr_lab.collecting.cell_results import CellResult, complete_results
 from dr_lab.collecting.other_runs import members_from_other_runs
 from dr_lab.collecting.prediction_tables import prediction_tables
-from dr_lab.config.experiment import HELD_OUT, MAIN, TRAINING, VALIDATION
+from dr_lab.config.experiment import HELD_OUT, MAIN, TEST, TRAINING, VALIDATION
 from dr_lab.config.sweep import BEST
 from dr_lab.config.yaml_files import dump_experiment
 from dr_lab.data.splits import INNER_FOLDS
 from dr_lab.models.spec import weights_in
 from dr_lab.planning.plan import Plan
+from dr_lab.planning.variant import Variant
 from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
 from dr_lab.run_folder.records import FitSettings, RunRecord, SavedModel
 from dr_lab.strategies import Ensemble
@@ -94,6 +95,16 @@ def _weights(plan: Plan, results: list[CellResult]) -> dict[str, str]:
     return {key: (known.get(path) or Checksum.of(path)).digest for key, path in paths.items()}
 
 
+def _subgroups(variant: Variant) -> dict[str, dict[str, list[str]]]:
+    """Of the sets that are scored. Two of those come from the main data set."""
+    origins = {HELD_OUT: MAIN, TEST: MAIN} | {name: name for name in variant.experiment.external}
+    return {
+        name: {column: list(x.levels.cat.categories) for column, x in columns.items()}
+        for name, origin in origins.items()
+        if (columns := variant.dataset.subgroups.get(origin))
+    }
+
+
 def _record(plan: Plan, results: list[CellResult]) -> RunRecord:
     variant, dataset = plan.first, plan.first.dataset
     classes = dataset.classes
@@ -111,6 +122,7 @@ def _record(plan: Plan, results: list[CellResult]) -> RunRecord:
         {name: healthy for name, part in ensembles.items() if part and (healthy := part.healthy_class(classes))},
         variant.splits.vary_by_seed,
         controls_among(strategies),
+        subgroups=_subgroups(plan.first),
     )
     facts = {
         "two_passes": any(

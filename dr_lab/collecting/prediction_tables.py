@@ -7,6 +7,7 @@ import pandas as pd
 
 from dr_lab.analysis.comparison import CELL, Arm
 from dr_lab.analysis.decisions import decide
+from dr_lab.base.columns import SUBGROUP
 from dr_lab.collecting.cell_results import CellResult
 from dr_lab.config.experiment import HELD_OUT, TRAINING, VALIDATION
 from dr_lab.run_folder.fold_ensemble import ensemble_members, ensemble_prediction
@@ -26,7 +27,7 @@ def prediction_tables(results: list[CellResult]) -> dict[str, pd.DataFrame]:
             block = result, result.id.fold, name, indices, probabilities, tuned
             tables[name if name in (TRAINING, VALIDATION) else HELD_OUT].append(block)
     tables[HELD_OUT] += _fold_ensembles(results)
-    return {name: _table(blocks) for name, blocks in tables.items()}
+    return {name: _table(blocks, with_subgroups=name == HELD_OUT) for name, blocks in tables.items()}
 
 
 def _fold_ensembles(results: list[CellResult]) -> list[Block]:
@@ -46,7 +47,7 @@ def _fold_ensembles(results: list[CellResult]) -> list[Block]:
     return sorted(blocks, key=lambda block: block[2])
 
 
-def _table(blocks: list[Block]) -> pd.DataFrame:
+def _table(blocks: list[Block], with_subgroups: bool) -> pd.DataFrame:
     """Built from codes, since millions of rows repeat a few thousand names."""
     results, folds, sets, indices, probabilities, tuned = zip(*blocks, strict=True)
     datasets = {id(result.variant.dataset): result.variant.dataset for result in results}
@@ -64,5 +65,8 @@ def _table(blocks: list[Block]) -> pd.DataFrame:
     patients = images.pop("patient")
     if results[0].variant.experiment.evaluation.per_patient:
         columns["patient"] = patients.array.take(rows)
+    if with_subgroups and any(dataset.subgroups for dataset in datasets.values()):
+        levels = pd.concat(dataset.subgroup_table for dataset in datasets.values()).fillna("").astype("category")
+        columns |= {SUBGROUP + name: column.array.take(rows) for name, column in levels.items()}
     frames = cells.take(np.repeat(np.arange(len(blocks)), lengths)), images.take(rows), pd.DataFrame(columns)
     return pd.concat([frame.reset_index(drop=True) for frame in frames], axis=1)

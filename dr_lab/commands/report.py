@@ -87,6 +87,7 @@ def _report_key(plan: Plan) -> str:
             dataset.rows[["set", "image", "key", "patient", "group", "label"]].to_numpy().tolist()
             for dataset in datasets
         ],
+        [dataset.subgroup_table.fillna("").to_numpy().tolist() for dataset in datasets if dataset.subgroups],
         [manifest.left_out for manifest in datasets[0].manifests.values()],
         [VERSIONS, installed("dr-lab")],
         [digest(FinishedRun(Path(str(x.run))).read(SCORED_TABLE)) for _, x in members_from_other_runs(plan)],

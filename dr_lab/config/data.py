@@ -16,6 +16,9 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: v if isinstance(v,
 Columns = Text | Annotated[list[Text], Field(min_length=1)]
 
 
+Subgroup = Text | Annotated[dict[Text, Many[float]], Field(min_length=1, max_length=1)]  # a column, and any cut points
+
+
 class Download(Section):
     url: str = Field(pattern="^https?://")
     md5: Text = Field(pattern="^[0-9a-f]{32}$")
@@ -42,7 +45,7 @@ class Data(Section):
     findings: Many[Text] | None = None
     group: Text | None = None
     group_pattern: str | None = None
-    subgroups: Annotated[Many[Text], AfterValidator(unique)] = Field(default_factory=list)
+    subgroups: Many[Subgroup] = Field(default_factory=list)
     split: Text | None = None
     part: Role | None = None
     classes: Annotated[Many[Text] | None, AfterValidator(unique)] = None
@@ -55,6 +58,14 @@ class Data(Section):
     allow: Many[Literal["masks", "blank", "no_patient"]] = Field(default_factory=list)
     duplicates: Literal["near", "exact"] = "near"
     same_patients: bool | None = None  # of another set: whether an id means the same person as in `data`
+
+    @property
+    def subgroup_cuts(self) -> dict[str, list[float]]:
+        """By column. They are empty where dr-lab is to choose them."""
+        entries: list[dict[str, list[float]]] = [
+            {entry: []} if isinstance(entry, str) else entry for entry in self.subgroups
+        ]
+        return {column: sorted(set(cuts)) for entry in entries for column, cuts in entry.items()}
 
     @field_validator("group_pattern")
     @classmethod

@@ -16,12 +16,15 @@ class Decision(Section):
     specificity: Annotated[float, Field(gt=0, le=1)] | None = None
     cost_ratio: Annotated[float, Field(gt=0)] | None = None
     cut_points: Many[float] | None = None
-    confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = None  # with which `sensitivity` is to be reached
+    # With which `sensitivity` is to be reached. It is left out when unset, since the aim is part of some keys.
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] | None = Field(None, exclude_if=lambda x: x is None)
 
     @model_validator(mode="after")
     def _one_aim(self) -> Self:
         if len(self.model_dump(exclude_none=True, exclude={"confidence"})) > 1:
             raise ValueError("set one of sensitivity, specificity, cost_ratio and cut_points")
+        if self.confidence and not (self.sensitivity and self.sensitivity < 1):
+            raise ValueError("confidence is that of a target sensitivity, so set one that is under 1")
         if self.cut_points and self.cut_points != sorted(self.cut_points):
             raise ValueError("cut_points must rise")
         return self

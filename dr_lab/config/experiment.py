@@ -69,7 +69,8 @@ class Experiment(Section):
     @property
     def data_blocks(self) -> dict[str, Data]:
         """By the name of their set."""
-        return {MAIN: self.data, **self.external, **({PRETRAIN: self.pretrain.data} if self.pretrain else {})}
+        pretraining = {PRETRAIN: self.pretrain.data} if self.pretrain else {}
+        return {MAIN: self.data, **self.external, **self.also_train_on, **pretraining}
 
     def finetunes(self, backbone: Backbone) -> bool:
         return self.training.mode == "finetune" and not (backbone.frozen or backbone.embeddings)
@@ -111,6 +112,9 @@ class Experiment(Section):
         for name in self.external:
             if name in taken or ":" in name:
                 raise ValueError(f"external: '{name}' cannot name an external set; choose another name")
+        for name in self.also_train_on:
+            if name in (*taken, TEST, *self.external) or ":" in name:
+                raise ValueError(f"also_train_on: '{name}' cannot name this set; choose another name")
         needs_images: dict[str, object] = {
             "pretrain": self.pretrain,
             "monitor": self.monitor,

@@ -15,7 +15,7 @@ from dr_lab.config.training import LOCAL
 MAX_DEPTH = 30
 MAX_VALUES = 1_000_000
 BESIDE_DATA = "$DATA/"  # starts a path that is relative to data.root
-_DATA_BLOCKS = (("data",), ("external", "*"), ("pretrain", "data"))
+_DATA_BLOCKS = (("data",), ("external", "*"), ("also_train_on", "*"), ("pretrain", "data"))
 _PATH_KEYS = (("output",), ("monitor",), ("blends", "*", "*", "run"), *((*block, "root") for block in _DATA_BLOCKS))
 _BELOW_ROOT = ("labels", "images")
 

@@ -20,7 +20,7 @@ BEST = "best"
 # One report needs one question, so what is measured cannot vary.
 _FIXED = (
     *("name", "output", "sweep", "wandb", "evaluation.metric", "evaluation.score", "evaluation.margin"),
-    *("evaluation.at_specificity", "evaluation.at_prevalence", "evaluation.per_patient"),
+    *("evaluation.at_specificity", "evaluation.at_prevalence", "evaluation.per_patient", "data.subgroups"),
     *("training.devices", "training.nodes", "training.accelerator"),
 )
 # A list of what W&B may see, so that a new key that holds ids or paths stays at home.

@@ -92,6 +92,7 @@ class Training(Section):
     step_every: Count = 5
     step_after: Many[Count] = Field(default_factory=list)
     step_factor: float = Field(0.5, gt=0, le=1)
+    average_weights: Annotated[float, Field(gt=0)] | None = None  # over about so many epochs
     patience: Count = 10
     stop_metric: str = "auc"
     budget: Literal["equal", "natural"] = "equal"
@@ -118,6 +119,7 @@ class Training(Section):
 GRADIENT_SETTINGS = (
     *("epochs", "batch_size", "accumulate", "optimizer", "lr", "momentum", "schedule", "step_every", "step_factor"),
     *("step_after", "warm_up", "decay_biases", "patience", "stop_metric", "budget", "rounds", "keep_if"),
+    "average_weights",
 )
 
 

@@ -22,8 +22,10 @@ from dr_lab.data.plausibility import check_images
 from dr_lab.data.recipes import recipe_of
 from dr_lab.data.sets import read_sets
 from dr_lab.data.sources.duplicate_names import sources_by_name
+from dr_lab.data.sources.joins import named_column
 from dr_lab.data.sources.manifest import Manifest
 from dr_lab.data.sources.patients import describe_patients
+from dr_lab.data.subgroups import Subgroups, subgroups_of
 from dr_lab.standalone.decoding import shared_range
 from dr_lab.standalone.recipe import Recipe
 from dr_lab.standalone.steps import Size
@@ -40,6 +42,8 @@ class ExperimentData:
     preprocess: Preprocess
     cache: ImageCache | None  # None where embeddings stand in for all images
     duplicates: pd.DataFrame
+    added: tuple[str, ...]  # the sets that only join the training images
+    subgroups: dict[str, dict[str, Subgroups]]  # by set and column, under the index of `rows`
 
     @property
     def classes(self) -> Classes:
@@ -59,6 +63,12 @@ class ExperimentData:
     def fingerprint(self) -> str:
         rows = self.rows[self.rows.set == MAIN]
         return key_of(rows.key.tolist(), rows.label.tolist(), rows.group.tolist())
+
+    @property
+    def subgroup_table(self) -> pd.DataFrame:
+        """Each image's subgroup in each column, under the index of `rows`."""
+        sets = [{name: x.levels.astype(str) for name, x in columns.items()} for columns in self.subgroups.values()]
+        return pd.concat([self.rows[[]][:0], *map(pd.DataFrame, sets)]).reindex(self.rows.index)
 
     def indices_of(self, name: str) -> np.ndarray:
         return np.flatnonzero(self.rows.set == name)
@@ -115,9 +125,29 @@ def load_data(experiment: Experiment, size: Size | None) -> ExperimentData:
     _group(rows, cache.duplicates if cache else lambda keys: find_duplicates(np.array(keys), None), blocks)
     duplicates = _list_duplicates(rows, stands_for)
     gated = any("monitor" in name for name in experiment.training.keep_if)
+    rows = without_overlap(rows, manifests, blocks, gated, experiment.also_train_on)
     return ExperimentData(
-        without_overlap(rows, manifests, blocks, gated), manifests, stands_for, preprocess, cache, duplicates
+        rows,
+        manifests,
+        stands_for,
+        preprocess,
+        cache,
+        duplicates,
+        tuple(experiment.also_train_on),
+        _subgroups(rows, manifests, blocks),
     )
+
+
+def _subgroups(
+    rows: pd.DataFrame, manifests: dict[str, Manifest], blocks: dict[str, Data]
+) -> dict[str, dict[str, Subgroups]]:
+    found: dict[str, dict[str, Subgroups]] = {}
+    for name, data in blocks.items():
+        own = rows[rows.set == name]
+        for column, cuts in data.subgroup_cuts.items():
+            cells = named_column(manifests[name], column).reindex(own.listed_at).set_axis(own.index)
+            found.setdefault(name, {})[column] = subgroups_of(cells, own.image, column, cuts)
+    return found
 
 
 def _resolved(preprocess: Preprocess, manifests: dict[str, Manifest], files: ImageFiles) -> Preprocess:

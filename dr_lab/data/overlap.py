@@ -1,5 +1,7 @@
 """Keeps the other sets free of the patients and pictures that would let them leak."""
 
+from collections.abc import Collection
+
 import pandas as pd
 
 from dr_lab.base.errors import DrLabError
@@ -19,10 +21,10 @@ def shares_patients(data: Data, other: Data) -> bool:
 
 
 def without_overlap(
-    rows: pd.DataFrame, manifests: dict[str, Manifest], blocks: dict[str, Data], gated: bool
+    rows: pd.DataFrame, manifests: dict[str, Manifest], blocks: dict[str, Data], gated: bool, added: Collection[str]
 ) -> pd.DataFrame:
-    """Each manifest learns what it lost, and how many equal ids are left in doubt."""
-    is_external = ~rows.set.isin((MAIN, PRETRAIN, MONITOR))
+    """Each manifest learns what it lost, and how many equal ids are left in doubt. The `added` sets only train."""
+    is_external = ~rows.set.isin((MAIN, PRETRAIN, MONITOR, *added))
     gating = rows.picture[rows.set == MONITOR]
     if gated and len(tested := rows.set[is_external & rows.picture.isin(gating)]):
         raise DrLabError(
@@ -31,7 +33,7 @@ def without_overlap(
         )
     gone = pd.Series(False, rows.index)
     for name, manifest in list(manifests.items())[1:]:
-        others, in_set = rows[(rows.set == MAIN) | (is_external & (name == PRETRAIN))], rows[rows.set == name]
+        others, in_set = rows[(rows.set == MAIN) | (is_external & (name in (PRETRAIN, *added)))], rows[rows.set == name]
         data = blocks.get(name)
         same = others.set.isin([other for other in blocks if data and shares_patients(data, blocks[other])])
         known = in_set.picture.isin(others.picture) | in_set.patient_key.isin(others.patient_key[same].dropna())

@@ -31,7 +31,7 @@ def read_sets(experiment: Experiment, faults: Faults, files: ImageFiles) -> tupl
         taken += experiment.embedding_tables
         like = main.patients.source if (main := manifests.get(MAIN)) and main.patients else None
         read = partial(read_labels, files=files, taken=taken, patients_like=like)
-        if isinstance(data, External):
+        if isinstance(data, External) or name in experiment.also_train_on:
             read, data = partial(read, fewest_classes=1), data.model_copy(update={"ordinal": False})
         manifest = manifests[name] = _read_grouped(name, data, experiment.data, faults, read)
         if experiment.reads_images:
@@ -42,6 +42,8 @@ def read_sets(experiment: Experiment, faults: Faults, files: ImageFiles) -> tupl
         if isinstance(data, External):
             if covered := _in_classes_of_model(name, manifest, data, manifests[MAIN].classes):
                 stands_for[name] = covered
+        elif name in experiment.also_train_on:
+            in_same_classes(f"also_train_on.{name}", manifest, data, manifests[MAIN].classes)
         elif len(manifest.classes) == 2 and not manifest.classes.positive:
             if name == MAIN:
                 _ask_for_positive(manifest, faults)
@@ -100,8 +102,7 @@ def _ask_for_positive(manifest: Manifest, faults: Faults) -> None:
 def _in_classes_of_model(name: str, manifest: Manifest, data: External, model: Classes) -> tuple[str, ...]:
     """Gives the set the model's classes; or leaves it two of its own, and says which its positive one covers."""
     names = manifest.classes.names
-    known = {label_key(name): number for number, name in enumerate(model.names)}
-    fits = all(label_key(name) in known for name in names)
+    fits = set(map(label_key, names)) <= set(map(label_key, model.names))
     if len(names) == 2 and (data.stands_for or (data.positive and not (fits and len(model) == 2))):
         if not data.positive:
             raise DrLabError(f"external.{name}: say which of {', '.join(names)} means disease, with `positive`.")
@@ -112,15 +113,21 @@ def _in_classes_of_model(name: str, manifest: Manifest, data: External, model: C
         if len(covered) == len(model):
             raise DrLabError(f"external.{name}.stands_for lists every class. Leave out those that are healthy.")
         return covered
+    hint = f"If they mean disease or none, name the diseased one in external.{name}.positive. Otherwise rename"
+    in_same_classes(f"external.{name}", manifest, data, model, hint)
+    return ()
+
+
+def in_same_classes(key: str, manifest: Manifest, data: Data, model: Classes, hint: str = "Rename") -> None:
+    names = manifest.classes.names
+    known = {label_key(name): number for number, name in enumerate(model.names)}
     # Labels 0 and 1 could be two grades, or disease-or-none.
-    if not fits or (len(names) == 2 < len(model) and model.ordinal):
+    if not known.keys() >= set(map(label_key, names)) or (len(names) == 2 < len(model) and model.ordinal):
         raise DrLabError(
-            f"external.{name} has the labels {', '.join(names)}, and the model has {', '.join(model.names)}. "
-            f"If they mean disease or none, name the diseased one in external.{name}.positive. Otherwise rename "
-            f"them with external.{name}.map, or list all the model's classes in external.{name}.classes."
+            f"{key} has the labels {', '.join(names)}, and the model has {', '.join(model.names)}. "
+            f"{hint} them with {key}.map, or list all the model's classes in {key}.classes."
         )
-    if data.positive and set(pick(data.positive, model.names, f"external.{name}.positive")) != set(model.positive):
-        raise DrLabError(f"external.{name} has the model's classes, so it shares data.positive. Remove its own.")
+    if data.positive and set(pick(data.positive, model.names, f"{key}.positive")) != set(model.positive):
+        raise DrLabError(f"{key} has the model's classes, so it shares data.positive. Remove its own.")
     manifest.rows = manifest.rows.assign(target=[known[label_key(names[target])] for target in manifest.rows.target])
     manifest.classes = model
-    return ()

@@ -20,12 +20,13 @@ def with_decisions(rows: pd.DataFrame, metrics: Metrics) -> pd.DataFrame:
     """The scored rows, with the columns argmax, tuned and `calibrated_<class>`."""
     classes, rows = metrics.classes, rows.reset_index(drop=True)
     probabilities, labels = probabilities_of(rows, classes), rows.target.to_numpy()
+    groups = pd.factorize(rows.group)[0]
     tuned, calibrated = np.zeros(len(rows), int), np.zeros_like(probabilities)
     rows["part"] = _parts(rows, metrics.evaluation.split_seed)
     for _, own in rows.groupby("model", sort=False):
         pairs = _on_validation(own, classes.names) if (own["set"] == VALIDATION).any() else _cross_fitted(own)
         for tuning_rows, scored in pairs:
-            tuning = tune(labels[tuning_rows], probabilities[tuning_rows], metrics)
+            tuning = tune(labels[tuning_rows], probabilities[tuning_rows], metrics, groups[tuning_rows])
             tuned[scored] = decide(probabilities[scored], tuning.rule, classes)
             calibrated[scored] = recalibrated(probabilities[scored], tuning.calibration)
     numbers = {"label": labels, "argmax": probabilities.argmax(1), "tuned": tuned}

@@ -100,7 +100,7 @@ class Slurm:
     def cache_images(self) -> None:
         """The plan needs the cached images, and a login node is no place to decode a whole data set."""
         sources = self.experiment.model_dump(
-            mode="json", include={"data", "external", "pretrain", "preprocess", "backbones", "sweep"}
+            mode="json", include={"data", "external", "also_train_on", "pretrain", "preprocess", "backbones", "sweep"}
         )
 
         def prepare(marker: Path) -> None:

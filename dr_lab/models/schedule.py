@@ -61,6 +61,7 @@ class Schedule(BaseModel):
     dropout: float
     augmentation: list[Named]
     views: int
+    average_weights: float | None = Field(None, exclude_if=lambda x: x is None)  # since a schedule is part of keys
     penalties: list[float] = []  # for a head that is solved exactly, which uses none of the optimiser's settings
 
     @property
@@ -141,6 +142,7 @@ def schedule_for(
         step_factor=training.step_factor,
         warm_up=training.warm_up,
         decay_biases=training.decay_biases,
+        average_weights=training.average_weights,
         patience=training.patience,
         burn_in=0 if whole_network else HEAD_BURN_IN,
         stop_metric=training.stop_metric,

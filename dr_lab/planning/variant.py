@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from dr_lab.analysis.decisions import check_evaluation
+from dr_lab.analysis.decisions import check_evaluation, misses_allowed
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.audit.augmented import augmented_classes, describe_augmented
 from dr_lab.base.errors import DrLabError
@@ -43,13 +43,17 @@ class Variant:
         return self.dataset.rows.target.to_numpy()
 
     @cached_property
-    def _groups(self) -> np.ndarray:
+    def groups(self) -> np.ndarray:
         return pd.factorize(self.dataset.rows.group)[0]
 
     @cached_property
     def _other_sets(self) -> dict[str, np.ndarray]:
         sets = {TEST: self.splits.test} if len(self.splits.test) else {}
         return sets | {name: self.dataset.indices_of(name) for name in self.experiment.external}
+
+    @cached_property
+    def _added(self) -> np.ndarray:
+        return np.flatnonzero(self.dataset.rows.set.isin(self.dataset.added))
 
     @cached_property
     def _monitor(self) -> np.ndarray:
@@ -113,24 +117,26 @@ class Variant:
     @cached_property
     def _inner_folds(self) -> dict[tuple[int, int], np.ndarray]:
         trains = {split: self.scored(*split)[TRAINING] for split in self.splits.by_fold_and_seed}
-        return {split: inner_folds(self.labels[x], self._groups[x], seed_of(*split)) for split, x in trains.items()}
+        return {split: inner_folds(self.labels[x], self.groups[x], seed_of(*split)) for split, x in trains.items()}
 
     def task(self, strategy: ImbalanceStrategy, fold: int, seed: int, restart: int = 0) -> FitTask:
         scored = self.scored(fold, seed)
         train, validation = scored[TRAINING], np.append(scored[VALIDATION], self._monitor)
-        task = self._task(strategy, MAIN, train, validation, seed_of(seed, fold, restart))
-        if self.cross_fits:
-            return replace(
-                task, train_folds=self._inner_folds[fold, seed], validation_folds=self._inner_folds[fold, seed]
-            )
+        added = self._added
+        task = self._task(strategy, MAIN, np.append(train, added), validation, seed_of(seed, fold, restart))
+        if self.cross_fits:  # the added images are in no inner fold, so they train every head and validate none
+            folds = self._inner_folds[fold, seed]
+            return replace(task, train_folds=np.append(folds, np.full(len(added), -1)), validation_folds=folds)
         if self.experiment.training.solver == "exact":
-            return replace(task, train_folds=np.full(len(train), -1), validation_folds=np.zeros(len(validation), int))
+            return replace(
+                task, train_folds=np.full(len(task.train), -1), validation_folds=np.zeros(len(validation), int)
+            )
         return task
 
     def _task(
         self, strategy: ImbalanceStrategy, name: str, train: np.ndarray, validation: np.ndarray, seed: int
     ) -> FitTask:
-        rows = Rows(self.labels[train], self._groups[train], self.dataset.manifests[name].classes)
+        rows = Rows(self.labels[train], self.groups[train], self.dataset.manifests[name].classes)
         return FitTask(strategy, train, rows, validation, self.labels[validation], seed, len(train))
 
     def _pretraining(self) -> FitTask | None:
@@ -155,7 +161,9 @@ def load_variants(experiments: dict[str, Experiment]) -> dict[str, Variant]:
     for name, experiment in experiments.items():
         specs = _backbone_specs(experiment)
         size = next((spec.size for spec in specs.values() if spec.library != "embeddings"), None)
-        sources = experiment.model_dump(mode="json", include={"data", "external", "pretrain", "monitor", "preprocess"})
+        sources = experiment.model_dump(
+            mode="json", include={"data", "external", "also_train_on", "pretrain", "monitor", "preprocess"}
+        )
         data_key = key_of(sources, size or str(experiment.embedding_tables[0]), sorted(experiment.training.keep_if))
         if data_key not in datasets:
             datasets[data_key] = load_data(experiment, size)
@@ -212,6 +220,10 @@ def _solver(experiment: Experiment) -> str:
 def _check_metrics(variant: Variant) -> None:
     metrics, experiment = variant.metrics, variant.experiment
     check_evaluation(metrics)
+    for split in variant.splits.by_fold_and_seed if experiment.evaluation.decision.confidence else ():
+        validation = variant.scored(*split)[VALIDATION]
+        is_positive = metrics.classes.is_positive[variant.labels[validation]]
+        misses_allowed(len(set(variant.groups[validation][is_positive])), experiment.evaluation.decision)
     metrics.check(experiment.training.stop_metric, "training.stop_metric")
     for name in experiment.training.keep_if:
         metrics.check(name, "training.keep_if", also=("monitor_positive",) if experiment.monitor else ())

@@ -22,6 +22,7 @@ from dr_lab.reporting.display_names import (
     strategy_name,
     thresholds_name,
 )
+from dr_lab.reporting.other_sets import describe_transfer, transfers
 
 SIDE_EFFECTS = ("auc", "sensitivity", "specificity", "ppv", "log_loss")
 
@@ -56,9 +57,8 @@ def details(comparison: Comparison) -> list[str]:
         _highest(comparison, chosen),
         _side_effects(comparison, chosen),
         _effect_of_tuning(comparison, chosen._replace(strategy=BASELINE)),
-        on_other_sets(comparison, chosen),
     ]
-    return [" ".join(sentences) for sentences in paragraphs if sentences]
+    return [" ".join(sentences) for sentences in paragraphs if sentences] + on_other_sets(comparison, chosen)
 
 
 def _title(comparison: Comparison) -> str:
@@ -255,21 +255,22 @@ def _effect_of_tuning(comparison: Comparison, baseline: Arm) -> list[str]:
 
 
 def whole_sets(comparison: Comparison) -> list[str]:
-    """The sets that are scored by image, and on the whole task."""
-    return [name for name in comparison.scores if name.partition(":")[2] in ("", "ensemble", "median")]
+    return comparison.whole_sets
 
 
 def on_other_sets(comparison: Comparison, chosen: Arm) -> list[str]:
-    metric, sentences = comparison.question.metric, []
-    for name in sorted(set(whole_sets(comparison)) - {HELD_OUT}):
-        if metric in (rows := comparison.rows_of(comparison.summary, chosen, name)).index:
+    """A paragraph for each set."""
+    metric, paragraphs = comparison.question.metric, []
+    for name, found in transfers(comparison, chosen).items():
+        rows, arm = comparison.rows_of(comparison.summary, chosen, name), arm_name(chosen, comparison)
+        arm = "the model " * comparison.question.of_given_models + arm
+        first = f"{capitalised(arm)} was also scored on {set_name(name)}."
+        if metric in rows.index:
             title, row = metric_name(metric, comparison.scores[name][chosen].metrics), rows.loc[metric]
-            arm = "the model " * comparison.question.of_given_models + arm_name(chosen, comparison)
-            sentences.append(
-                f"{capitalised(arm)} reaches {number(row.value)} ({span(row.low, row.high)}) "
-                f"in {title} on {set_name(name)}."
-            )
-    return sentences
+            score = f"{number(row.value)} ({span(row.low, row.high)})"
+            first = f"{capitalised(arm)} reaches {score} in {title} on {set_name(name)}."
+        paragraphs.append(" ".join([first, *describe_transfer(found)]))
+    return paragraphs
 
 
 def definitions(comparison: Comparison) -> list[str]:

@@ -39,20 +39,25 @@ def shortcut_table(audit: dict[str, Any]) -> ReportTable:
     return ReportTable("shortcuts", caption, ["property", "measured", "kappa", title], rows)
 
 
+def name_in_audit(name: str, about: dict[str, Any]) -> str:
+    return f"the added training set {name}" if about.get("only_trains") else set_name(name)
+
+
 def overlap_sentences(sets: dict[str, Any]) -> list[str]:
     """All that is known, or cannot be known, of patients and photographs that are in several sets."""
     sentences = []
     for name, about in sets.items():
         if count := about["left_out"].get(IN_ANOTHER_SET):
             sentences.append(
-                f"We left {counted(count, 'image')} out of {set_name(name)}, "
+                f"We left {counted(count, 'image')} out of {name_in_audit(name, about)}, "
                 "because the photograph or the patient is also in another set."
             )
         if count := about.get("ids_in_other_sets"):
-            sentences.append(f"In {set_name(name)}, {describe_equal_ids(count)}")
+            sentences.append(f"In {name_in_audit(name, about)}, {describe_equal_ids(count)}")
         if sets[MAIN]["has_patients"] and not about["has_patients"] and name != MONITOR:
             sentences.append(
-                f"The patients of {set_name(name)} are not known, so some of them may also be in the main data set."
+                f"The patients of {name_in_audit(name, about)} are not known, so some of them may also be in the main "
+                "data set."
             )
     return sentences
 
@@ -65,8 +70,8 @@ def audit_sentences(audit: dict[str, Any]) -> list[str]:
             patients = f"Its {about['patients']:,} patients or lesions are known from {source}"
         left_out = "".join(f" Left out ({why}): {counted(n, 'image')}." for why, n in about["left_out"].items())
         sentences.append(
-            f"{capitalised(set_name(name))} has {about['images']:,} images in {about['groups']:,} groups, each of "
-            f"which stays in one fold. {patients}.{left_out}"
+            f"{capitalised(name_in_audit(name, about))} has {about['images']:,} images in {about['groups']:,} groups, "
+            f"each of which stays in one fold. {patients}.{left_out}"
         )
     found = audit["duplicates"]
     if found["groups"]:

@@ -10,7 +10,6 @@ from dr_lab.audit.augmented import describe_augmented
 from dr_lab.base.console import counted
 from dr_lab.config.experiment import HELD_OUT, MAIN
 from dr_lab.data.splits import describe_untrained_duplicates
-from dr_lab.reporting.answer import whole_sets
 from dr_lab.reporting.audit_text import CUES, NO_IMAGES, overlap_sentences, shortcut_auc
 from dr_lab.reporting.display_names import (
     arm_name,
@@ -27,6 +26,8 @@ from dr_lab.strategies.catalogue import by_reason
 
 STRONG_SHORTCUT_AUC = 0.8
 FEW_CASES = 30  # under which a 95% interval of a sensitivity near 0.8 is wider than ±0.14
+FEWEST_LOST = 5
+ASK_FOR_CONFIDENCE = " To reach it with a margin, add `confidence: 0.95` to evaluation.decision."
 
 
 def warnings_of(record: RunRecord, comparison: Comparison, cells: pd.DataFrame) -> list[str]:
@@ -34,6 +35,7 @@ def warnings_of(record: RunRecord, comparison: Comparison, cells: pd.DataFrame) 
         *_incomplete(record),
         *at_chance(comparison),
         *missed_targets(comparison),
+        *_lost_classes(comparison),
         *_unmet_conditions(cells),
         *_shortcuts(record, comparison),
         *few_cases(comparison, record.audit["sets"][MAIN]["has_patients"]),
@@ -67,15 +69,29 @@ def at_chance(comparison: Comparison) -> Iterator[str]:
 def missed_targets(comparison: Comparison) -> Iterator[str]:
     arm = comparison.recommended() or comparison.ranking()[0]
     for rate in ("sensitivity", "specificity"):
-        target = getattr(comparison.question.evaluation.decision, rate)
-        for name in whole_sets(comparison) if target else ():
+        target = getattr(aim := comparison.question.evaluation.decision, rate)
+        for name in comparison.whole_sets if target else ():
             rows = comparison.rows_of(comparison.summary, arm, name)
             if rate in rows.index and round((row := rows.loc[rate]).value, 3) < target:
                 yield (
                     f"The target {rate} of {target:g} was missed on {set_name(name)}, where "
                     f"{arm_name(arm, comparison)} reaches {number(row.value)} ({span(row.low, row.high)}). "
                     + ("The shortfall could be chance." if row.high >= target else "The shortfall is beyond chance.")
+                    + (ASK_FOR_CONFIDENCE if name == HELD_OUT and rate == "sensitivity" and not aim.confidence else "")
                 )
+
+
+def _lost_classes(comparison: Comparison) -> Iterator[str]:
+    arm = comparison.recommended() or comparison.ranking()[0]
+    confusions = comparison.scores[HELD_OUT][arm].confusions
+    before, after, totals = confusions["argmax"].diagonal(), confusions["tuned"].diagonal(), confusions["tuned"].sum(1)
+    for index in np.flatnonzero((after < before / 2) & (before - after >= FEWEST_LOST)):
+        yield (
+            f"Tuning costs class {comparison.question.classes.names[index]} most of its sensitivity: "
+            f"{arm_name(arm, comparison)} finds {before[index]:.0f} of its {totals[index]:.0f} images untuned, and "
+            f"{after[index]:.0f} tuned. If that class matters in itself, aim at a metric that counts every class, such "
+            "as balanced_accuracy."
+        )
 
 
 def _unmet_conditions(cells: pd.DataFrame) -> Iterator[str]:

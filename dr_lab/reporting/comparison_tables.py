@@ -1,6 +1,7 @@
 """The report's tables."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ ADJUSTED_P = "adjusted p"
 Column = Callable[[Arm], TableEntry]
 
 
-def _estimate(value: float, low: float, high: float, signed: bool = False) -> TableEntry:
+def estimate_entry(value: float, low: float, high: float, signed: bool = False) -> TableEntry:
     note = "" if np.isnan(low) else span(low, high, signed)
     return TableEntry(number(value, signed), note, value)
 
@@ -37,7 +38,7 @@ def _estimate(value: float, low: float, high: float, signed: bool = False) -> Ta
 def _judged(row: Any) -> list[TableEntry]:
     p = "<0.001" if row.p < 0.001 else number(row.p)
     return [
-        _estimate(row.difference, row.low, row.high, True),
+        estimate_entry(row.difference, row.low, row.high, True),
         TableEntry(p, order=row.p),
         TableEntry(row.verdict, style=row.verdict),
     ]
@@ -96,7 +97,7 @@ class ComparisonTables:
             if row is None:
                 return TableEntry("")
             return (
-                _estimate(row.value, row.low, row.high)
+                estimate_entry(row.value, row.low, row.high)
                 if not np.isnan(row.value)
                 else TableEntry("undefined", f"support {row.support:.0f}")
             )
@@ -183,6 +184,25 @@ class ComparisonTables:
             "The counts are means over the seeds."
         )
         return self._table(f"{rate}_by_class_{decision}", caption, columns)
+
+    def rare_classes(self) -> ReportTable | None:
+        """Those with less than an equal share of the images. With two classes, the main table says it all."""
+        counts, names = next(iter(self.held_out.values())).confusions["tuned"].sum(1), self.question.classes.names
+        rare = [name for name, count in zip(names, counts, strict=True) if count < counts.mean()]
+        arms = [arm for arm in self.arms if (arm, HELD_OUT, "tuned", self.metric) in self._verdicts]
+        if not (rare and arms and len(names) > 2):
+            return None
+
+        def entry(name: str, arm: Arm) -> TableEntry:
+            row = self._verdicts[arm, HELD_OUT, "tuned", f"sensitivity[{name}]"]
+            style = row.verdict if row.verdict in ("better", "worse") else ""
+            return replace(estimate_entry(row.difference, row.low, row.high, True), style=style)
+
+        caption = (
+            f"The difference from {baseline_name(self.question)} in the sensitivity for each rare class, on the "
+            "held-out images, tuned. This comparison is exploratory."
+        )
+        return self._table("rare_classes", caption, {f"class {x}": partial(entry, x) for x in rare}, arms=arms)
 
     def effort(self, folder: FinishedRun) -> ReportTable:
         names = list(dict.fromkeys([self.metric, "auc", "accuracy", self.metrics.rate("f1")]))

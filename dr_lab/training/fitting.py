@@ -97,6 +97,7 @@ class Fitter:
             return
         cache = self.features(self.setup.start_key)
         scored = np.union1d(scored, tasks[0].validation)  # which has any monitor set
+        cache.ensure(np.setdiff1d(tasks[0].train, scored))  # of also_train_on
         for flip in ("", *self.setup.experiment.inference.flips):
             cache.ensure(scored, flip)
         # One task for each way of drawing from each training set tells all that any task will need.

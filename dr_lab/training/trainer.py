@@ -27,6 +27,7 @@ from dr_lab.data.datamodule import DataModule
 from dr_lab.models.hardware import Hardware
 from dr_lab.models.module import Classifier
 from dr_lab.run_folder.records import FitRecord
+from dr_lab.training.averaging import AverageWeights
 from dr_lab.training.shared_epochs import SharedEpochs
 
 # A head's epoch takes less time than writing its checkpoint would.
@@ -216,12 +217,14 @@ def _trainer(hardware: Hardware, epochs: int, accumulate: int, keeper: KeepBest,
         }
         if hardware.on_gpu:
             synchronise_batch_norm(keeper.module)
+    schedule = keeper.module.schedule
+    averaging = [AverageWeights(max(schedule.average_weights * schedule.steps, 1))] if schedule.average_weights else []
     trainer = Trainer(
         accelerator="gpu" if hardware.on_gpu else "cpu",
         precision=hardware.lightning_precision,  # type: ignore[arg-type]
         max_epochs=epochs,
         accumulate_grad_batches=accumulate,
-        callbacks=[keeper],
+        callbacks=[*averaging, keeper],
         default_root_dir=root / "unused",  # under Slurm, Lightning loads any hpc_ckpt file that it finds there
         use_distributed_sampler=False,
         benchmark=hardware.on_gpu,
