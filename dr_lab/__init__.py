@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dr_lab.base.errors import DrLabError
 
 if TYPE_CHECKING:
+    from dr_lab.commands.adapt import adapt
     from dr_lab.commands.doctor import doctor
     from dr_lab.commands.export import export
     from dr_lab.commands.inspect import inspect
@@ -30,6 +31,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 __all__ = [
     "Classifier",
     "DrLabError",
+    "adapt",
     "doctor",
     "export",
     "inspect",

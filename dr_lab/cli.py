@@ -184,6 +184,24 @@ def export(
     export(run_dir, out, strategy=strategy, backbone=backbone, fold=fold, seed=seed, plugins=plugins or ())
 
 
+@app.command(context_settings=TAKES_SETTINGS)
+def adapt(
+    run_dir: RunDir,
+    overrides: Annotated[
+        list[str], Argument(metavar="data.root=PATH [key=value ...]", help="The clinic's images and their labels.")
+    ],
+    out: Annotated[Path, Option(help="The folder for the adapted model and its report.")],
+    strategy: Strategy = None,
+    backbone: Backbone = None,
+    seed: Seed = None,
+    plugins: Plugins = None,
+) -> None:
+    """Refit a model to another clinic, on a few labelled images."""
+    from dr_lab.commands.adapt import adapt
+
+    adapt(run_dir, *overrides, out=out, strategy=strategy, backbone=backbone, seed=seed, plugins=plugins or ())
+
+
 @app.command("list")
 def list_all() -> None:
     """List experiments, strategies, backbones, recipes and layouts."""

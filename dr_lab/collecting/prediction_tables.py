@@ -11,8 +11,8 @@ from dr_lab.base.columns import SUBGROUP
 from dr_lab.collecting.cell_results import CellResult
 from dr_lab.config.experiment import HELD_OUT, TRAINING, VALIDATION
 from dr_lab.run_folder.fold_ensemble import ensemble_members, ensemble_prediction
+from dr_lab.run_folder.records import ALL_FOLDS
 
-ALL_FOLDS = -1
 # Rows of a table: their cell, their values of `fold` and `set`, and each image's index, probabilities and decision.
 Block = tuple[CellResult, int, str, np.ndarray, np.ndarray, np.ndarray]
 

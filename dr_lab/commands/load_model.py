@@ -11,7 +11,7 @@ from dr_lab.models.spec import BackboneSpec, mean_of, networks_in
 from dr_lab.reporting.display_names import backbone_name, strategy_name
 from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.run_folder.fold_ensemble import ensemble_members
-from dr_lab.run_folder.records import SavedModel
+from dr_lab.run_folder.records import ALL_FOLDS, SavedModel
 from dr_lab.strategies.plugins import load_plugin
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ def load_model(
 
 
 def describe_models(folds: list[SavedModel]) -> str:
+    if folds[0].fold == ALL_FOLDS:
+        return f"the adapted model on {backbone_name(folds[0].backbone)}"
     first, numbers = folds[0], ", ".join(str(model.fold) for model in folds)
     arm = f"{strategy_name(first.strategy)} on {backbone_name(first.backbone)}"
     return f"{arm}, seed {first.seed}, fold{'s' * (len(folds) > 1)} {numbers}"

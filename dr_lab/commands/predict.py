@@ -1,8 +1,9 @@
 """`predict`: a finished run's models on new images. It needs the run folder and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,9 @@ from dr_lab.run_folder.records import SavedModel
 from dr_lab.standalone.blanks import blank_on_scale
 from dr_lab.standalone.decisions import prediction_columns
 from dr_lab.standalone.files import holds_predictions
+
+if TYPE_CHECKING:
+    from dr_lab.models.features import FeatureCache
 
 
 def predict(
@@ -82,7 +86,7 @@ def predict(
     say(f"Predicting with {describe_models(models)}.")
     if classes.positive:
         say(f"Positive classes: {', '.join(classes.positive)}")
-    if folder.experiment.data.synthetic:
+    if folder.record.is_synthetic:
         say("These models were trained on synthetic images.")
     result = predict_table(folder, models, table, cpu, full_precision)
     if out and inventory:
@@ -98,13 +102,13 @@ def predict_table(
     folder: FinishedRun, models: list[SavedModel], table: pd.DataFrame, cpu: bool, full_precision: bool
 ) -> pd.DataFrame:
     """`table` lists the images, as `list_new_images` gives them."""
-    classes, trained = folder.record.question.classes, folder.experiment.training
-    where = Training(
-        accelerator="cpu" if cpu or trained.accelerator == "cpu" else "auto",
-        precision="full" if full_precision else trained.precision,
-    )
-    each = _probabilities(folder, models, table, where)
+    classes, cache_of = folder.record.question.classes, feature_caches(folder, models, table, cpu, full_precision)
     scored = table.index[table.error == ""]
+    each = (
+        probabilities_of_folds(folder, models, cache_of, len(scored))
+        if cache_of
+        else [np.empty((0, len(classes)))] * len(models)
+    )
     _, decisions = ensemble_prediction(models, each, classes)
     columns = prediction_columns(classes.names, decisions, each, [model.calibration for model in models])
     return table[["image"]].join(pd.DataFrame(columns, scored)).join(table.error)
@@ -122,36 +126,43 @@ def _output_inventory(out: Path, folder: FinishedRun, inputs: list[Path]) -> Inv
     return inventory
 
 
-def _probabilities(
-    folder: FinishedRun, models: list[SavedModel], table: pd.DataFrame, where: Training
-) -> list[np.ndarray]:
-    """Of the readable images, for each model."""
+def feature_caches(
+    folder: FinishedRun, models: list[SavedModel], table: pd.DataFrame, cpu: bool = False, full_precision: bool = False
+) -> "Callable[[Network], FeatureCache] | None":
+    """Each network's features of the readable images. None if there are none."""
     from dr_lab.models.features import FeatureCache
     from dr_lab.models.hardware import Hardware
-    from dr_lab.models.predictor import load_heads, predict_from_cache
 
-    networks = [network for model in models for network in networks_in(model.model)]
+    networks, trained = (
+        [network for model in models for network in networks_in(model.model)],
+        folder.experiment.training,
+    )
     for key in {key for model in models for key in weights_in(model.model)}:
         folder.checked_weights(key)
-
     if embedding_specs(models):
         images = {networks[0].input_key: as_images(read_embeddings(Path(table.path[0])).values, np.arange(len(table)))}
     elif not (images := _read_images(networks, table)):
-        return [np.empty((0, len(folder.record.question.classes)))] * len(models)
+        return None
+    where = Training(
+        accelerator="cpu" if cpu or trained.accelerator == "cpu" else "auto",
+        precision="full" if full_precision else trained.precision,
+    )
     hardware = Hardware.for_training(where)
 
     @lru_cache(1)  # only the latest, since each may hold a network
     def feature_cache(spec: BackboneSpec, backbone: str, input_key: str) -> FeatureCache:
         return FeatureCache(spec, folder.weights(backbone), images[input_key], hardware)
 
-    def cache_of(network: Network) -> FeatureCache:
-        return feature_cache(network.spec, network.backbone, network.input_key)
+    return lambda network: feature_cache(network.spec, network.backbone, network.input_key)
+
+
+def probabilities_of_folds(
+    folder: FinishedRun, models: list[SavedModel], cache_of: "Callable[[Network], FeatureCache]", images: int
+) -> list[np.ndarray]:
+    from dr_lab.models.predictor import load_heads, predict_from_cache
 
     return [
-        predict_from_cache(
-            model.model, np.arange((table.error == "").sum()), cache_of, load_heads(model.model, folder.weights)
-        )
-        for model in models
+        predict_from_cache(x.model, np.arange(images), cache_of, load_heads(x.model, folder.weights)) for x in models
     ]
 
 

@@ -112,6 +112,6 @@ def _still_shown(folder: FinishedRun, key: str) -> dict | None:
 
 
 def _publish(folder: FinishedRun) -> dict:
-    from dr_lab.reporting.run_report import write_report
+    from dr_lab.reporting import adaptation_report, run_report
 
-    return write_report(folder, analyse(folder))
+    return (adaptation_report if folder.record.adaptation else run_report).write_report(folder, analyse(folder))

@@ -99,8 +99,9 @@ class Predictor(nn.Module):
             functional.pad(self.from_features(member, features_of), (0, 1), value=1)[:, columns]
             for member, columns in zip(model.members, model.columns, strict=True)
         ]
-        if model.how == "product":
-            return functools.reduce(torch.mul, members)
+        if model.how != "mean":
+            product = functools.reduce(torch.mul, members)
+            return product if model.how == "product" else product / product.sum(1, keepdim=True)
         return functools.reduce(torch.add, map(torch.mul, members, model.weights)) / sum(model.weights)
 
     def _of_view(self, network: Network, features: Tensor) -> Tensor:

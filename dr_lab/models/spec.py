@@ -76,9 +76,9 @@ class Network(BaseModel, frozen=True):
 
 
 class Combination(BaseModel, frozen=True):
-    """A weighted mean of models, or the product of a cascade's stages."""
+    """A weighted mean of models, the product of a cascade's stages, or that of a model and its correction."""
 
-    how: Literal["mean", "product"]
+    how: Literal["mean", "product", "normalised_product"]
     members: list["Network | Combination"]
     columns: list[list[int]]  # for each member and class, the member's column, or -1 if it has none
     weights: list[float]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from dr_lab.analysis.comparison import Comparison
+from dr_lab.analysis.comparison import Arm, Comparison
 from dr_lab.audit.augmented import describe_augmented
 from dr_lab.base.console import counted
 from dr_lab.config.experiment import HELD_OUT, MAIN
@@ -39,7 +39,7 @@ def warnings_of(record: RunRecord, comparison: Comparison, cells: pd.DataFrame) 
         *_unmet_conditions(cells),
         *_shortcuts(record, comparison),
         *few_cases(comparison, record.audit["sets"][MAIN]["has_patients"]),
-        *_unknown_patients(record),
+        *unknown_patients(record),
         describe_augmented(record.audit.get("augmented", {})),
     ]
     if count := record.facts.get("untrained_copies"):
@@ -66,8 +66,8 @@ def at_chance(comparison: Comparison) -> Iterator[str]:
         )
 
 
-def missed_targets(comparison: Comparison) -> Iterator[str]:
-    arm = comparison.recommended() or comparison.ranking()[0]
+def missed_targets(comparison: Comparison, arm: Arm | None = None) -> Iterator[str]:
+    arm = arm or comparison.recommended() or comparison.ranking()[0]
     for rate in ("sensitivity", "specificity"):
         target = getattr(aim := comparison.question.evaluation.decision, rate)
         for name in comparison.whole_sets if target else ():
@@ -129,7 +129,7 @@ def few_cases(comparison: Comparison, has_patients: bool) -> Iterator[str]:
             )
 
 
-def _unknown_patients(record: RunRecord) -> Iterator[str]:
+def unknown_patients(record: RunRecord) -> Iterator[str]:
     data = record.audit["sets"][MAIN]
     if not data["has_patients"]:
         yield (

@@ -53,6 +53,8 @@ class Results:
 def comparison_of(folder: FinishedRun) -> Comparison:
     question = folder.record.question
     folder.check_tables()
+    if folder.record.adaptation:  # its table holds the calibrated probabilities
+        return compare(folder.table(SCORED_TABLE), {}, question)
     runtimes = folder.table("cells.csv").groupby(ARM, observed=True).runtime.mean()
     calibrations = {(*model.arm, model.seed, model.fold): np.array(model.calibration) for model in folder.models}
     return compare(folder.table(SCORED_TABLE), calibrations, question, runtimes.to_dict())
@@ -61,7 +63,7 @@ def comparison_of(folder: FinishedRun) -> Comparison:
 def analyse(folder: FinishedRun) -> Comparison:
     """Writes the summary and the verdicts."""
     comparison = comparison_of(folder)
-    write_tables(folder, comparison, "synthetic" if folder.experiment.data.synthetic else "real")
+    write_tables(folder, comparison, "synthetic" if folder.record.is_synthetic else "real")
     return comparison
 
 

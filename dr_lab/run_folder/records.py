@@ -11,6 +11,8 @@ from dr_lab.models.schedule import Schedule
 from dr_lab.models.spec import BackboneSpec, Model
 
 FORMAT = 2
+ALL_FOLDS = -1  # the fold of a model that combines them
+UNADAPTED, ADAPTED = "unadapted", "adapted"  # the two models that an adaptation compares
 
 
 class CellId(BaseModel):
@@ -100,6 +102,24 @@ class FitSettings(BaseModel):
     schedule: Schedule
 
 
+class LabelsBuy(BaseModel):
+    """The scores of repeated draws of so many local labels, by draw and metric."""
+
+    labels: int
+    metrics: list[str]
+    unadapted: list[list[float | None]]
+    adapted: list[list[float | None]]
+    refused: int
+
+
+class AdaptationRecord(BaseModel):
+    strategy: str  # of the model that was adapted
+    has_head: bool
+    labels_buy: list[LabelsBuy]
+    methods: str  # of the run that the model comes from
+    is_synthetic: bool
+
+
 class RunRecord(BaseModel):
     format: int = FORMAT
     question: Question
@@ -113,3 +133,8 @@ class RunRecord(BaseModel):
     fits: list[FitSettings]
     weights: dict[str, str]  # the digest of each file that the models need
     experiment: Experiment  # config.yaml is a copy, which users may edit
+    adaptation: AdaptationRecord | None = None  # in a folder of `dr-lab adapt`, whose data are the local images
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.adaptation.is_synthetic if self.adaptation else bool(self.experiment.data.synthetic)

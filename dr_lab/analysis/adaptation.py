@@ -1,0 +1,111 @@
+"""Adapts a model to another clinic on a few labelled images, from its probabilities and features there.
+
+A few labels are noisy, so everything is drawn towards what the model had. docs/adapt.md has the evidence.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
+
+from dr_lab.analysis.decisions import Tuning, decide, tune
+from dr_lab.analysis.metrics import Metrics
+from dr_lab.standalone.decisions import log_of, recalibrated
+
+HALFWAY = 25  # with so many labels, the thresholds and the calibration move halfway to what those alone would give
+PENALTIES = (2.0, 0.5, 0.12)  # of the head, on features whose mean length is 1
+INNER_FOLDS = 4
+CLEAR_GAIN = 1.0  # standard errors by which a head must lower the log loss
+
+
+@dataclass(frozen=True)
+class LocalImages:
+    labels: np.ndarray
+    groups: np.ndarray
+    probabilities: np.ndarray  # of the model as it was trained
+    features: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return replace(self, **{name: values[rows] for name, values in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A linear head, whose outputs are added to the model's log probabilities."""
+
+    weights: np.ndarray  # of shape (classes, features)
+    biases: np.ndarray
+
+    def __call__(self, images: LocalImages) -> np.ndarray:
+        return softmax(log_of(images.probabilities) + images.features @ self.weights.T + self.biases, 1)
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    tuning: Tuning
+    correction: Correction | None = None
+
+    def probabilities(self, images: LocalImages) -> np.ndarray:
+        return self.correction(images) if self.correction else images.probabilities
+
+    def predict(self, images: LocalImages, metrics: Metrics) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The probabilities, the calibrated ones, and the decisions."""
+        found = self.probabilities(images)
+        return found, recalibrated(found, self.tuning.calibration), decide(found, self.tuning.rule, metrics.classes)
+
+
+def adapt(images: LocalImages, before: Tuning, metrics: Metrics) -> Adaptation:
+    penalty, probabilities = _best_penalty(images, before, metrics)
+    local, aim = tune(images.labels, probabilities, metrics, images.groups), metrics.evaluation.decision
+    share = len(images.labels) / (len(images.labels) + HALFWAY)
+    calibration, rule = (old + share * (new - old) for old, new in zip(before, local, strict=True))
+    # A target rate is about this clinic, so the other clinic's threshold has no say in it.
+    tuning = Tuning(calibration, local.rule if aim.sensitivity or aim.specificity else rule)
+    return Adaptation(tuning, _fit(images, before, metrics, penalty)[0] if penalty else None)
+
+
+def _best_penalty(images: LocalImages, before: Tuning, metrics: Metrics) -> tuple[float | None, np.ndarray]:
+    """None if no head clearly helps. With each image's probabilities, from a head that was fitted without it."""
+    patients = np.unique(images.groups, return_inverse=True)[1]
+    folds = np.random.default_rng(0).permutation(patients.max() + 1)[patients] % INNER_FOLDS
+    losses, found = {}, {}
+    for penalty in (None, *PENALTIES):
+        found[penalty], calibrated = np.empty((2, *images.probabilities.shape))
+        for fold in np.unique(folds):
+            correction, calibration = _fit(images[folds != fold], before, metrics, penalty)
+            found[penalty][folds == fold] = correction(images[folds == fold])
+            calibrated[folds == fold] = recalibrated(found[penalty][folds == fold], calibration)
+        losses[penalty] = np.bincount(patients, -log_of(calibrated)[np.arange(len(folds)), images.labels])
+    best = min(PENALTIES, key=lambda penalty: losses[penalty].sum())
+    gains = losses[None] - losses[best]
+    helps = gains.mean() > CLEAR_GAIN * gains.std() / np.sqrt(len(gains) - 1)
+    return (best, found[best]) if helps else (None, images.probabilities)
+
+
+def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float | None) -> tuple[Correction, np.ndarray]:
+    """A head together with a calibration, so that the head need not learn what that can. Without a penalty, it is 0."""
+    classes, count = metrics.classes, len(metrics.classes)
+    # For grades, one score that moves them all up or down needs far fewer labels than one for each.
+    directions = np.linspace(-1, 1, count)[classes.severity][None] if classes.ordered else np.eye(count)
+    centre = images.features.mean(0)
+    length = np.linalg.norm(images.features - centre) / np.sqrt(len(images.labels)) + 1e-12
+    features = ((images.features - centre) / length)[:, : None if penalty else 0]
+    logs, truth = log_of(images.probabilities), np.eye(count)[images.labels]
+    start = np.append(before.calibration, np.zeros(len(directions) * features.shape[1]))
+    stiffness = np.concatenate([[4], np.full(count, 0.25), np.full(len(start) - count - 1, penalty or 0)])
+
+    def weights_in(fit: np.ndarray) -> np.ndarray:
+        return directions.T @ fit[count + 1 :].reshape(len(directions), -1)
+
+    def loss_and_slope(fit: np.ndarray) -> tuple[float, np.ndarray]:
+        fitted = log_softmax(fit[0] * logs + fit[1 : count + 1] + features @ weights_in(fit).T, 1)
+        excess, pull = np.exp(fitted) - truth, stiffness * (fit - start)
+        slope = np.concatenate([[(excess * logs).sum()], excess.sum(0), (directions @ excess.T @ features).ravel()])
+        return 0.5 * pull @ (fit - start) - (fitted * truth).sum(), slope + pull
+
+    bounds = [(0.05, None)] + [(None, None)] * (len(start) - 1)
+    fit = minimize(loss_and_slope, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x
+    weights = weights_in(fit) / length / fit[0] if penalty else np.zeros((count, len(centre)))
+    return Correction(weights, -weights @ centre), fit[: count + 1]
