@@ -2,17 +2,20 @@
 
 import io
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from dr_lab.analysis.comparison import Arm, Comparison, Question
-from dr_lab.analysis.formulas import CALIBRATION_BINS, risk_bins
+from dr_lab.analysis.formulas import CALIBRATION_BINS, ratio, risk_bins
+from dr_lab.analysis.net_benefit import THRESHOLDS, decision_curve, treat_all
 from dr_lab.analysis.scoring import Scores
 from dr_lab.config.experiment import HELD_OUT
 from dr_lab.reporting.display_names import DECISION_NAMES, baseline_name, entry_name, metric_name
@@ -29,6 +32,8 @@ LINES = [
     (SKY, (0, (1, 2))),
 ]
 GRID = np.linspace(0, 1, 101)
+LEAST_IN_BIN = 5
+ROC_LABELS: Any = {"xlabel": "1 − specificity", "ylabel": "sensitivity"}
 STYLE: Any = {
     "text.parse_math": False,  # a class may be named $1
     "svg.fonttype": "none",
@@ -41,8 +46,8 @@ STYLE: Any = {
 
 
 @contextmanager
-def drawing(width: float, height: float) -> Iterator[Figure]:
-    with matplotlib.rc_context(STYLE):
+def drawing(width: float, height: float, style: Any = STYLE) -> Iterator[Figure]:
+    with matplotlib.rc_context(style):
         yield Figure(figsize=(width, height), layout="constrained")
 
 
@@ -101,43 +106,78 @@ def _styles(arms: list[Arm], question: Question) -> dict[Arm, dict[str, Any]]:
     return styles
 
 
-def _finish(figure: Figure, title: str) -> str:
-    figure.suptitle(title)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+def _finish(figure: Figure, title: str, others: Sequence[Line2D] = ()) -> str:
+    figure.suptitle(title, wrap=True)
+    figure.legend(
+        handles=[*figure.axes[0].get_legend_handles_labels()[0], *others], loc="outside lower center", ncols=4
+    )
     return svg(figure)
+
+
+def reliability(scores: Scores, recalibrated: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each bin's number of images, mean predicted risk and observed proportion. A sparse bin has only its count."""
+    totals, cells = np.zeros((3, CALIBRATION_BINS)), [cell for row in scores.cells for cell in row]
+    for cell in cells:
+        if (probabilities := cell.recalibrated if recalibrated else cell.probabilities) is not None:
+            truth, risk = scores.metrics.risk(cell.labels, probabilities)
+            totals += [np.bincount(risk_bins(risk), values, CALIBRATION_BINS) for values in (None, risk, truth)]
+    if not recalibrated and np.isnan(scores.value("log_loss")):  # a score that only ranks the images
+        totals[:] = 0
+    # Each seed scores a held-out image once, and each fold of each seed scores any other.
+    counts = totals[0] / (len(cells) if scores.estimates["tuned"].is_external else len(scores.cells))
+    predicted, observed = ratio(totals[1:], np.where(counts >= LEAST_IN_BIN, totals[0], 0))
+    return counts, predicted, observed
+
+
+def reliability_labels(scores: Scores) -> dict[str, Any]:
+    if scores.metrics.classes.positive:
+        return {"xlabel": "predicted risk", "ylabel": "observed proportion"}
+    return {"xlabel": "probability of the predicted class", "ylabel": "proportion correct"}
+
+
+def unit_square(axes: Axes, diagonal: bool = True) -> None:
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    if diagonal:
+        axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.6, zorder=0)
+
+
+def default_policies(axes: Axes, prevalence: float) -> list[Line2D]:
+    """The frame of a decision curve. No model can gain more than the prevalence."""
+    lines = axes.plot(THRESHOLDS, treat_all(prevalence), color="#777777", linewidth=1, zorder=1, label="treat all")
+    lines += axes.plot([0, 1], [0, 0], ":", color="#777777", linewidth=1, zorder=1, label="treat none")
+    reach = prevalence or 1
+    axes.set(xlabel="risk threshold", ylabel="net benefit", xlim=(0, 1), ylim=(-0.15 * reach, 1.05 * reach))
+    return lines
 
 
 def _mean_curves(scores: Scores) -> list[tuple[np.ndarray, np.ndarray]]:
     """ROC, precision-recall and reliability: each cell's curve, averaged."""
-    each = []
-    totals = np.zeros((3, CALIBRATION_BINS))
-    for cell in (cell for row in scores.cells for cell in row):
-        truth, risk = scores.metrics.risk(cell.labels, cell.probabilities)
-        totals += [np.bincount(risk_bins(risk), values, CALIBRATION_BINS) for values in (None, risk, truth)]
-        if (curves := scores.metrics.mean_curves(cell.labels, cell.probabilities, GRID)) is not None:
-            each.append(curves)
-    roc, precision = np.mean(each, 0) if each else (GRID * np.nan,) * 2
-    has_scale = not np.isnan(scores.value("log_loss"))
-    count, predicted, observed = totals[:, has_scale & (totals[0] >= 5 * len(scores.cells))]
-    return [(np.append(0, GRID), np.append(0, roc)), (GRID, precision), (predicted / count, observed / count)]
+    each = [scores.metrics.mean_curves(x.labels, x.probabilities, GRID) for row in scores.cells for x in row]
+    defined = [curves for curves in each if curves is not None]
+    roc, precision = np.mean(defined, 0) if defined else (GRID * np.nan,) * 2
+    _, predicted, observed = reliability(scores)
+    shown = ~np.isnan(predicted)
+    return [(np.append(0, GRID), np.append(0, roc)), (GRID, precision), (predicted[shown], observed[shown])]
 
 
-def curves(comparison: Comparison, arms: list[Arm], title: str) -> str:
-    labels = (
-        ("ROC", "1 − specificity", "sensitivity"),
-        ("Precision-recall", "sensitivity", "PPV"),
-        ("Reliability", "predicted risk", "observed proportion")
-        if comparison.question.classes.positive
-        else ("Reliability", "probability of the predicted class", "proportion correct"),
-    )
-    with drawing(10, 4.1) as figure:
-        panels = figure.subplots(1, 3)
+def curves(comparison: Comparison, arms: list[Arm], title: str, on: str = HELD_OUT) -> str:
+    scores = comparison.scores[on]
+    benefits = {arm: benefit for arm in arms if (benefit := decision_curve(scores[arm])) is not None}
+    with drawing(10, 3.5 if benefits else 4.1) as figure:
+        panels = figure.subplots(1, 4 if benefits else 3)
         for arm, style in _styles(arms, comparison.question).items():
-            for axes, points in zip(panels, _mean_curves(comparison.scores[HELD_OUT][arm]), strict=True):
+            for axes, points in zip(panels, _mean_curves(scores[arm]), strict=False):
                 axes.plot(*points, **style)
-        for axes, (name, across, up) in zip(panels, labels, strict=True):
-            axes.set(title=name, xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-        panels[2].plot([0, 1], [0, 1], color="#999999", linewidth=0.6, zorder=0)
+            if arm in benefits:
+                panels[3].plot(THRESHOLDS, benefits[arm], **style)
+        panels[0].set(title="ROC", **ROC_LABELS)
+        panels[1].set(title="Precision-recall", xlabel="sensitivity", ylabel="PPV")
+        panels[2].set(title="Reliability", **reliability_labels(scores[arms[0]]))
+        for axes in panels[:3]:
+            unit_square(axes, diagonal=axes is panels[2])
+        if benefits:
+            panels[3].set_title("Decision curve")
+            return _finish(figure, title, default_policies(panels[3], scores[arms[0]].prevalence))
         return _finish(figure, title)
 
 

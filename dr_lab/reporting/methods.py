@@ -1,7 +1,8 @@
-"""A methods paragraph that is true to the run."""
+"""Methods that are true to the run: in sections with citations for a paper, and as one paragraph for the report."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from dr_lab.analysis.comparison import Comparison
@@ -18,6 +19,10 @@ from dr_lab.models.schedule import COMPONENTS, Schedule
 from dr_lab.models.spec import networks_in
 from dr_lab.reporting.answer import score_definition
 from dr_lab.reporting.display_names import backbone_name, listed, metric_name, strategy_name
+from dr_lab.reporting.paper.citations import cite, without_citations
+from dr_lab.reporting.paper.evaluation_text import MAX_T, WILSON, curve_sentences, decision_sentences
+from dr_lab.reporting.paper.set_text import class_counts, exclusions, external_sets, size_of, training_sets
+from dr_lab.reporting.paper.strategy_text import strategy_sentences
 from dr_lab.run_folder.finished import FinishedRun
 
 WEIGHTS = {"pretrained": "timm's pretrained weights", "random": "random weights"}
@@ -27,27 +32,41 @@ FEATURES = {
     "map": "last feature map",
 }
 OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
+# By a word in the model's name.
+ARCHITECTURES = {
+    r"efficientnet_b\d": "tan2019",
+    r"^resnet\d": "he2016",
+    r"^densenet\d": "huang2017",
+    "^convnext_": "liu2022",
+    "dinov2": "oquab2023",
+}
+STRATEGIES = "Imbalance strategies"
+
+
+def method_sections(folder: FinishedRun, comparison: Comparison) -> dict[str, list[str]]:
+    """The sentences under each heading. They hold the marks of paper/citations.py."""
+    record, cells = folder.record, folder.table("cells.csv")
+    sections: dict[str, Iterable[str]] = {
+        "Data": [*_data(folder), *training_sets(record), *external_sets(record)],
+        "Models and training": [*_backbones(folder), *_training(folder, comparison), *_choices(folder)],
+        STRATEGIES: strategy_sentences(cells[cells.variant == record.question.variant], record.facts["variants"]),
+        "Evaluation": _scoring(folder, comparison),
+    }
+    return {heading: kept for heading, sentences in sections.items() if (kept := list(filter(None, sentences)))}
+
+
+def paragraph_of(sections: dict[str, list[str]]) -> str:
+    """It only names the strategies, as their definitions could fill a page."""
+    return without_citations(" ".join(" ".join(sections[heading]) for heading in sections if heading != STRATEGIES))
 
 
 def methods(folder: FinishedRun, comparison: Comparison) -> str:
-    return " ".join(
-        filter(
-            None,
-            [
-                *_data(folder),
-                *_backbones(folder),
-                *_training(folder, comparison),
-                *_choices(folder),
-                *_scoring(folder, comparison),
-            ],
-        )
-    )
+    return paragraph_of(method_sections(folder, comparison))
 
 
 def _data(folder: FinishedRun) -> list[str]:
     record, experiment = folder.record, folder.experiment
     data, facts, evaluation = record.audit["sets"][MAIN], record.facts, record.question.evaluation
-    counts = ", ".join(f"{name}: {count:,}" for name, count in data["counts"].items())
     grouped = (
         "Images of one patient or lesion, and duplicate images,"
         if data["has_patients"]
@@ -67,14 +86,18 @@ def _data(folder: FinishedRun) -> list[str]:
         )
     elif experiment.training.solver == "exact":
         validation = validation.replace("the epoch", "the penalty")
-    images = "synthetic images" if experiment.data.synthetic else "images"
+    images = size_of(data, "synthetic image" if experiment.data.synthetic else "image")
     positive, scale = list(record.question.classes.positive) or ["no class"], facts.get("intensity")
     return [
-        f"We studied {data['images']:,} {images} ({counts}), with {listed(positive)} as positive.",
+        f"We studied {images} ({class_counts(data)}), with {listed(positive, len(positive))} as positive.",
+        exclusions(data, "the data set"),
         f"We set {facts['test_images']:,} of them aside as a test set." if facts["test_images"] else "",
         f"We used {facts['split']}, with {counted(len(evaluation.seeds), 'seed')}.",
         "Each seed had other folds." if record.question.folds_vary else "",
         f"{grouped} were never split between training and evaluation.",
+        f"We did not train on {counted(copies, 'image')} whose altered duplicates were in a subset that was held out."
+        if (copies := facts.get("untrained_copies"))
+        else "",
         validation,
         f"In images of more than 8 bits, {scale[0]:g} became black and {scale[1]:g} white."
         if isinstance(scale, list)
@@ -153,6 +176,7 @@ def _backbones(folder: FinishedRun) -> Iterator[str]:
         is_named = spec.weights not in WEIGHTS  # it is then more than its architecture
         name = backbone_name(backbone if is_named else spec.model.partition(".")[0])
         size = f"{spec.size[0]} × {spec.size[1]} px"
+        name += cite(*(key for pattern, key in ARCHITECTURES.items() if re.search(pattern, spec.model)))
         yield f"The backbone {name} ({spec.model}, {start}, {size}) was {how}, {_optimisation(schedules)}."
 
 
@@ -165,7 +189,7 @@ def _training(folder: FinishedRun, comparison: Comparison) -> Iterator[str]:
     augmented = [s for s in schedules if s.augmentation and (s.views or s.trains_backbone)]
     if augmented:
         transforms = dict.fromkeys(", ".join(name_and_options(x)[0] for x in s.augmentation) for s in augmented)
-        yield f"All strategies shared one augmentation ({'; or '.join(transforms)})."
+        yield f"All strategies shared one augmentation ({'; or '.join(transforms)}){cite('buslaev2020')}."
         if frozen:
             views = _values([s for s in frozen if s.augmentation] or frozen, "views")
             yield f"A frozen backbone saw each image and {views} augmented version{'s' * (views != '1')} of it."
@@ -230,6 +254,8 @@ def tuning_aim(metrics: Metrics, images: str = "the validation images") -> str:
     for name in ("sensitivity", "specificity"):
         if target := getattr(aim, name):
             goal = f"a {name} of at least {target:g}"
+    if aim.sensitivity and aim.confidence:
+        goal += f" with {100 * aim.confidence:g}% confidence"
     if aim.cost_ratio:
         goal = f"the least cost, where a missed positive costs as much as {aim.cost_ratio:g} false positives"
     return f"thresholds chosen on {images} for {goal}"
@@ -239,6 +265,7 @@ def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
     question, packages, metrics = comparison.question, folder.record.packages, comparison.metrics
     return [
         f"Each image was classified twice: as its most probable class (untuned), and by {tuning_aim(metrics)} (tuned).",
+        *decision_sentences(metrics),
         "Metrics were computed for each fold and seed and then averaged, except that the counts behind rates such as "
         "sensitivity were pooled over the folds of a seed.",
         *["Macro AUC is the mean of the AUCs of each class against the rest."] * metrics.is_macro("auc"),
@@ -246,10 +273,16 @@ def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
         f"Standard errors combined a jackknife over up to {BLOCKS} random blocks of the groups with the "
         "variance between seeds and between folds, and allowed for overlapping training sets "
         "and for cases too rare to be in the sample.",
+        WILSON,
+        *curve_sentences(metrics),
+        f"We described the cohort by {listed(subgroups, len(subgroups))}, and computed the metrics in each subgroup."
+        if (subgroups := list(folder.experiment.data.subgroups))
+        else "",
         "The primary comparison was of each strategy with plain training, both tuned, "
         f"on held-out {metric_name(question.metric, metrics)}, "
-        f"by paired t tests at 5% with a step-down max-T correction, "
+        f"by paired t tests at 5% with {MAX_T}, "
         f"and an equivalence margin of {question.evaluation.margin:g}.",
         "All other comparisons were exploratory.",
-        f"We used dr-lab {packages['dr-lab']}, PyTorch {packages['torch']} and timm {packages['timm']}.",
+        f"We used dr-lab {packages['dr-lab']}, PyTorch {packages['torch']}{cite('paszke2019')} "
+        f"and timm {packages['timm']}{cite('wightman2019')}.",
     ]

@@ -1,20 +1,24 @@
 """A table of the report, which is shown as HTML and also saved as Markdown and LaTeX."""
 
 import re
-from collections.abc import Callable
+import textwrap
 from dataclasses import dataclass, field
 
-from tabulate import LATEX_ESCAPE_RULES, tabulate
+from tabulate import tabulate
 
 from dr_lab.base.console import show_table
+from dr_lab.reporting.paper.markup import latex_text, markdown_text
 
-# What tabulate leaves alone. Brackets and a star would be read as options of the line break before them.
-_LATEX = {"−": "$-$", "×": r"$\times$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}"}
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)")
+# Shrinks a table that is wider than the text, and leaves any other alone.
+_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
-def markdown_text(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+def _stacked(text: str, width: int, note: str = "", align: str = "t") -> str:
+    """A LaTeX cell on several lines, since a row of intervals is far wider than a page."""
+    lines = [latex_text(line) for line in textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)]
+    lines += [f"\\scriptsize ({latex_text(note)})"] * bool(note)
+    joined = r" \\ ".join(lines)
+    return f"\\begin{{tabular}}[{align}]{{@{{}}l@{{}}}}{joined}\\end{{tabular}}" if len(lines) > 1 else joined
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,26 @@ class ReportTable:
         show_table(self.caption, self.header, self.rows)
 
     def markdown(self) -> str:
-        return f"{markdown_text(self.caption)}\n\n{self._tabulated('github', markdown_text)}\n"
+        header, *rows = ([markdown_text(str(cell)) for cell in line] for line in (self.header, *self.rows))
+        return f"{markdown_text(self.caption)}\n\n{tabulate(rows, header, 'github', disable_numparse=True)}\n"
 
     def latex(self) -> str:
-        caption = self.caption.translate(str.maketrans(LATEX_ESCAPE_RULES))
-        body = f"\\caption{{{caption}}}\n{self._tabulated('latex', str)}".translate(str.maketrans(_LATEX))
-        return f"\\begin{{table}}\n{body}\n\\end{{table}}\n"
-
-    def _tabulated(self, kind: str, escaped: Callable[[str], str]) -> str:
-        lines = [self.header, *(list(map(str, row)) for row in self.rows)]
-        header, *rows = ([escaped(" ".join(text.split())) for text in line] for line in lines)
-        return tabulate(rows, header, kind, disable_numparse=True)
+        lines = [
+            r"% This table needs \usepackage{booktabs,graphicx}.",
+            r"\begin{table}[htbp]",
+            r"\centering\small\setlength{\tabcolsep}{4pt}",
+            f"\\caption{{{latex_text(self.caption)}}}",
+            f"\\label{{tab:{re.sub('[^A-Za-z0-9_.-]', '_', self.name)}}}",
+            f"{_FIT}{{\\begin{{tabular}}{{{'l' * len(self.header)}}}",
+            r"\toprule",
+            " & ".join(_stacked(name, 14, align="b") for name in self.header) + r" \\",
+            r"\midrule",
+            *(" & ".join(_stacked(cell.text, 30, cell.note) for cell in row) + r" \\" for row in self.rows),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
 
 
 @dataclass(frozen=True)

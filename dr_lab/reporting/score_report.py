@@ -12,9 +12,12 @@ from dr_lab.config.experiment import HELD_OUT
 from dr_lab.importing.given import GivenPredictions
 from dr_lab.importing.tuning import PARTS
 from dr_lab.reporting import answer, caveats
-from dr_lab.reporting.display_names import listed, metric_name
+from dr_lab.reporting.display_names import listed, metric_name, set_name
 from dr_lab.reporting.methods import tuning_aim
 from dr_lab.reporting.page import Page
+from dr_lab.reporting.paper.checklist import study_of
+from dr_lab.reporting.paper.citations import without_citations
+from dr_lab.reporting.paper.evaluation_text import MAX_T, WILSON, curve_sentences, decision_sentences
 from dr_lab.run_folder.finished import FinishedRun
 
 NO_PATIENTS = (
@@ -46,22 +49,32 @@ def write_report(folder: FinishedRun, given: GivenPredictions, comparison: Compa
     }
     methods = [
         f"We scored the predictions of {counted(models, 'model')} on the same {images}.",
+        *(
+            f"We also scored {counted(int(next(iter(arms.values())).confusions['tuned'].sum().round()), 'image')} "
+            f"of {set_name(name)}."
+            for name, arms in comparison.scores.items()
+            if name != HELD_OUT and ":" not in name
+        ),
         *tuning,
+        *decision_sentences(comparison.metrics),
         f"Standard errors came from a jackknife over blocks of {'patients' if given.has_patients else 'images'}, and "
         "allowed for cases too rare to be in the sample.",
+        WILSON,
         _unseen(like),
+        *curve_sentences(comparison.metrics),
         f"The primary comparison was of each model with {question.baseline}, both tuned, on "
-        f"{metric_name(question.metric, comparison.metrics)}, by paired t tests at 5% with a step-down max-T "
-        f"correction, and an equivalence margin of {question.evaluation.margin:g}.",
+        f"{metric_name(question.metric, comparison.metrics)}, by paired t tests at 5% with {MAX_T}, "
+        f"and an equivalence margin of {question.evaluation.margin:g}.",
         f"All other comparisons were exploratory. We used dr-lab {__version__}.",
     ]
+    page.add_paper({"Evaluation": methods}, study_of(comparison, given.has_patients))
     return page.write(
         folder,
         "comparison.html",
         text,
         title=f"dr-lab: {folder.path.resolve().name}",
         about=f"These are the predictions of {counted(models, 'model')} on {images}. {page.positive_classes}.",
-        methods=" ".join(methods),
+        methods=without_citations(" ".join(methods)),
     )
 
 

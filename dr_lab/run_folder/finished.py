@@ -36,7 +36,7 @@ RESULT_FILES = (
     *("cells.csv", "history.csv", "config.yaml", "run.json", "models.json"),
     *(f"audit/{name}.csv" for name in ("duplicates", "doubtful", "left_out")),
 )
-REPORT_FOLDERS = ("tables/", "figures/")
+REPORT_FOLDERS = ("tables/", "figures/", "paper/")
 
 
 class FinishedRun(RunFolder):
