@@ -33,8 +33,10 @@ def private_environment(tmp_path_factory):
 def figures_only_where_they_matter(request):
     """Rendering is half of a tiny run's time. The other tests still plot their figures, but do not render them."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.stem not in ("test_report", "test_answer", "test_score", "test_docstrings"):
+        if request.path.stem not in ("test_report", "test_paper", "test_answer", "test_score", "test_docstrings"):
             patch.setattr("dr_lab.reporting.figures.svg", lambda figure: "<svg/>")
+        if request.path.stem != "test_paper":  # these would double the time again, so they are not even plotted
+            patch.setattr("dr_lab.reporting.paper.journal.rendered", lambda figure: {"svg": b"<svg/>", "pdf": b"%PDF"})
         yield
 
 

@@ -123,6 +123,8 @@ def test_the_answer_gives_the_score_on_an_external_set(tiny, tmp_path):
     clinic = write_dataset(tmp_path / "clinic", (10, 6, 6), seed=11)
     results = dr_lab.run(tiny, "strategies=none", f"external.clinic.root={clinic}")
     [kappa] = results.summary.query("set == 'clinic' and metric == 'kappa' and decision == 'tuned'").value
+    assert 'alt="curves on the external set clinic"' in (results.path / "report.html").read_text()
+    assert "The external set clinic" in (results.path / "figures/set_curves_clinic.svg").read_text()
     assert re.search(
         f"Plain training reaches {kappa:.3f} .* on the external set clinic", (results.path / "report.html").read_text()
     )

@@ -103,6 +103,8 @@ def _styles(arms: list[Arm], question: Question) -> dict[Arm, dict[str, Any]]:
         styles[arm] = {"color": "black", "linewidth": 1.5, "label": baseline_name(question)}
     for arm in rivals[len(LINES) :][:1]:
         styles[arm]["label"] = "other models" if question.of_given_models else "other strategies"
+    for style in (style for style in styles.values() if style.get("label", "").startswith("_")):
+        style["label"] = f" {style['label']}"  # or matplotlib would leave it out of the legend
     return styles
 
 

@@ -43,7 +43,8 @@ class ReportTable:
         show_table(self.caption, self.header, self.rows)
 
     def markdown(self) -> str:
-        header, *rows = ([markdown_text(str(cell)) for cell in line] for line in (self.header, *self.rows))
+        header = list(map(markdown_text, self.header))
+        rows = [[markdown_text(str(cell)) for cell in row] for row in self.rows]
         return f"{markdown_text(self.caption)}\n\n{tabulate(rows, header, 'github', disable_numparse=True)}\n"
 
     def latex(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dr_lab.analysis.formulas import CALIBRATION_BINS
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.reporting.paper.citations import cite
+from dr_lab.reporting.paper.roc_band import RESAMPLES
 
 WILSON = f"Rates had Wilson's interval{cite('wilson1927')} at the effective number of cases."
 MAX_T = f"a step-down max-T correction{cite('westfall1993')}"
@@ -28,7 +29,7 @@ def curve_sentences(metrics: Metrics) -> Iterator[str]:
     )
     yield (
         "We drew an ROC curve for each model and averaged the sensitivities at each specificity, with a pointwise 95% "
-        "band from the same standard errors as a rate."
+        f"band like the interval of a rate, but with {RESAMPLES} bootstrap samples in place of the jackknife."
     )
     yield f"Reliability diagrams had {CALIBRATION_BINS} bins of equal width."
     if metrics.classes.positive:

@@ -128,8 +128,8 @@ def flow_diagram(folder: FinishedRun, comparison: Comparison) -> JournalFigure:
 
 
 def _texts(box: Box) -> tuple[str, str]:
-    room = WIDTH - 2 * PADDING
-    return wrapped(box[0], room / 1.13, 4), "\n".join(wrapped(line, room) for line in box[1:])  # bold is wider
+    room, lines = WIDTH - 2 * PADDING, (line.replace(": ", ":\N{NO-BREAK SPACE}") for line in box[1:])
+    return wrapped(box[0], room / 1.13, 4), "\n".join(wrapped(line, room) for line in lines)  # bold is wider
 
 
 def _height(box: Box) -> float:

@@ -190,7 +190,7 @@ class SetFigures:
         width = ONE_COLUMN if len(self.arms) == 1 and len(names) <= 7 else TWO_COLUMNS
         longest = LETTER * max(len(line) for name in names for line in name.split("\n") or [""])
         side = width / len(self.arms) - 12 - longest
-        cell = side / len(names)
+        cell = min(side, 120) / len(names)
         is_turned = longest > 0.85 * cell
         texts = {arm: _cell_texts(scores.confusions["tuned"], cell) for arm, scores in self.arms.items()}
 
@@ -214,7 +214,7 @@ class SetFigures:
                 figure.colorbar(mesh, ax=list(panels), label="proportion of the true class", shrink=0.6)
 
         notes = "The decisions are tuned. The shading, and any percentage, is the proportion of the true class."
-        height = side + 16 + (longest if is_turned else LINE * max(map(lines_in, names)))
+        height = min(side, 120) + 16 + (longest if is_turned else LINE * max(map(lines_in, names)))
         return self._figure("confusion", "Confusion matrix", notes + self._counts_note, width, height, draw)
 
 

@@ -65,8 +65,8 @@ def external_sets(record: RunRecord) -> Iterator[str]:
     others += [f"the external set{'s' * (len(externals) > 1)}"] * bool(externals)
     if others:
         yield (
-            f"Each model scored {listed(others)} with its own thresholds and calibration, of which none was chosen on "
-            "those images, and we averaged the models' scores."
+            f"Each model scored {listed(others)} with the thresholds and calibration from its own validation images, "
+            "and we averaged the models' scores."
         )
         if how := record.experiment.inference.folds:
             yield {

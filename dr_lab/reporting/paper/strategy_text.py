@@ -75,7 +75,7 @@ def strategy_sentences(cells: pd.DataFrame, variants: Iterable[str]) -> list[str
         if strategy != BASELINE and (text := _own_settings(saved, variants)):
             settings[strategy] = list(dict.fromkeys([*settings.get(strategy, []), text]))
     parts = dict.fromkeys(part for each in settings.values() for text in each for part in _parts_in(text))
-    shown = [f"for {strategy_name(name)}, {_choices(each)}" for name, each in settings.items() if each != [name]]
+    shown = [f"for {strategy_name(name)}, {_choices(name, each)}" for name, each in settings.items() if each != [name]]
     return [*map(_definition, parts), *[f"The settings were: {'; '.join(shown)}."] * bool(shown)]
 
 
@@ -92,7 +92,10 @@ def _parts_in(settings: str) -> list[str]:
     return [*re.findall(r"(?:^| \+ )([^\s(]+)", settings), *inner]
 
 
-def _choices(settings: list[str]) -> str:
+def _choices(strategy: str, settings: list[str]) -> str:
+    """The options alone, where the strategy has its one part's name."""
+    alone = re.compile(rf"{re.escape(strategy.partition('(')[0])}\((.*)\)")
+    settings = [found[1] if " + " not in text and (found := alone.fullmatch(text)) else text for text in settings]
     if len(settings) > MOST_SETTINGS:
         return f"one of {len(settings)} settings in each fold, such as {settings[0]}"
     return " or ".join(settings)
