@@ -109,7 +109,7 @@ def _styles(arms: list[Arm], question: Question) -> dict[Arm, dict[str, Any]]:
 
 
 def _finish(figure: Figure, title: str, others: Sequence[Line2D] = ()) -> str:
-    figure.suptitle(title, wrap=True)
+    figure.suptitle(title)
     figure.legend(
         handles=[*figure.axes[0].get_legend_handles_labels()[0], *others], loc="outside lower center", ncols=4
     )

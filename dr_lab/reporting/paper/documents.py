@@ -2,7 +2,6 @@
 
 from tabulate import tabulate
 
-from dr_lab.reporting.paper import journal
 from dr_lab.reporting.paper.checklist import Study, checklist
 from dr_lab.reporting.paper.citations import (
     bibtex,
@@ -12,7 +11,7 @@ from dr_lab.reporting.paper.citations import (
     markdown_with_citations,
     reference,
 )
-from dr_lab.reporting.paper.journal import JournalFigure
+from dr_lab.reporting.paper.journal import JournalFigure, files_of
 from dr_lab.reporting.paper.markup import latex_text, markdown_text
 
 ABOUT_CHECKLIST = (
@@ -59,8 +58,7 @@ def paper_files(
         "references.bib": bibtex(cited_in([*paragraphs.values(), *(x.caption for x in figures), ABOUT_CHECKLIST])),
         "paper.tex": PAPER.replace("TABLES", "\n".join(f"\\input{{../tables/{name}.tex}}" for name in tables)),
     }
-    drawn = {f"{x.name}.{ending}": content for x in figures for ending, content in journal.rendered(x).items()}
-    return {name: text.encode() for name, text in texts.items()} | drawn
+    return {name: text.encode() for name, text in texts.items()} | files_of(figures)
 
 
 def _markdown(title: str, paragraphs: dict[str, str], table: list[list[str]] | None = None) -> str:

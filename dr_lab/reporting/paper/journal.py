@@ -2,12 +2,14 @@
 
 import io
 import textwrap
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from dr_lab.base.console import say
 from dr_lab.reporting import figures
 
 ONE_COLUMN, TWO_COLUMNS = 85, 175  # mm
@@ -42,6 +44,22 @@ def rendered(wanted: JournalFigure) -> dict[str, bytes]:
         figure.set_layout_engine(None)  # the layout is found, and finding it is half of the time
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None, "Producer": None})
     return {"svg": svg.encode(), "pdf": pdf.getvalue()}
+
+
+def files_of(wanted: list[JournalFigure]) -> dict[str, bytes]:
+    """One message takes the place of matplotlib's warning for each letter that its font lacks."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph ")
+        files = {f"{x.name}.{ending}": content for x in wanted for ending, content in rendered(x).items()}
+    others = [x for x in caught if not str(x.message).startswith("Glyph ")]
+    for other in others:
+        warnings.warn(other.message, stacklevel=1)
+    if len(others) < len(caught):
+        say(
+            "Some letters of your names are not in the figures' font, so the PDFs in paper/ show boxes in their place. "
+            "The SVG files have the right text."
+        )
+    return files
 
 
 def wrapped(text: str, width: float, most_lines: int | None = None) -> str:

@@ -186,9 +186,10 @@ class SetFigures:
         return self._figure("decision", "Decision curve", notes, ONE_COLUMN, 64 + 4 * lines_in(*labels), draw)
 
     def confusion(self) -> JournalFigure:
-        names = [wrapped(name, 24, 3) for name in self.like.metrics.classes.names]
+        classes = self.like.metrics.classes.names
+        names = [wrapped(name, 24, 5 if len(classes) <= 3 else 3) for name in classes]
         width = ONE_COLUMN if len(self.arms) == 1 and len(names) <= 7 else TWO_COLUMNS
-        longest = LETTER * max(len(line) for name in names for line in name.split("\n") or [""])
+        longest = LETTER * max(len(line) for name in names for line in name.split("\n"))
         side = width / len(self.arms) - 12 - longest
         cell = min(side, 120) / len(names)
         is_turned = longest > 0.85 * cell
