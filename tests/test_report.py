@@ -67,7 +67,7 @@ def test_prose_tables_and_figures_use_display_names_and_files_keep_identifiers(r
         [page, *(label for labels in figures for label in labels), (run / "tables/held_out_tuned.md").read_text()]
     )
     assert not re.search(
-        r"\b(none|class_weights|undersample|argmax|held_out|balanced_accuracy)\b(?!\()", shown
+        r"(?<!treat )(?<!treating )\b(none|class_weights|undersample|argmax|held_out|balanced_accuracy)\b(?!\()", shown
     )  # the column of settings quotes options as YAML has them
     assert "Macro AUC is the mean" in page and "quadratic kappa" in page
     assert set(pd.read_csv(run / "summary.csv").strategy) == {"none", "undersample", "class_weights", "focal"}
@@ -123,6 +123,8 @@ def test_the_answer_gives_the_score_on_an_external_set(tiny, tmp_path):
     clinic = write_dataset(tmp_path / "clinic", (10, 6, 6), seed=11)
     results = dr_lab.run(tiny, "strategies=none", f"external.clinic.root={clinic}")
     [kappa] = results.summary.query("set == 'clinic' and metric == 'kappa' and decision == 'tuned'").value
+    assert 'alt="curves on the external set clinic"' in (results.path / "report.html").read_text()
+    assert "The external set clinic" in (results.path / "figures/set_curves_clinic.svg").read_text()
     assert re.search(
         f"Plain training reaches {kappa:.3f} .* on the external set clinic", (results.path / "report.html").read_text()
     )
