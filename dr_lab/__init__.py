@@ -8,6 +8,7 @@ from dr_lab.base.errors import DrLabError
 
 if TYPE_CHECKING:
     from dr_lab.commands.doctor import doctor
+    from dr_lab.commands.explain import explain
     from dr_lab.commands.export import export
     from dr_lab.commands.inspect import inspect
     from dr_lab.commands.lightning import lightning
@@ -31,6 +32,7 @@ __all__ = [
     "Classifier",
     "DrLabError",
     "doctor",
+    "explain",
     "export",
     "inspect",
     "lightning",

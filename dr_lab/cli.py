@@ -169,6 +169,23 @@ def predict(
 
 
 @app.command()
+def explain(
+    run_dir: RunDir,
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[key=value ...]", help="Where the data is now, as in data.root=PATH.")
+    ] = None,
+    strategy: Annotated[str | None, Option(help="By default, the one that the report recommends.")] = None,
+    backbone: Annotated[str | None, Option(help="A backbone or blend; by default, the recommended one.")] = None,
+    seed: Seed = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write a local page of the worst errors, and of labels to read again."""
+    from dr_lab.commands.explain import explain
+
+    explain(run_dir, *overrides or (), strategy=strategy, backbone=backbone, seed=seed, plugins=plugins or ())
+
+
+@app.command()
 def export(
     run_dir: RunDir,
     out: Annotated[Path, Option(help="The folder to write.")],
