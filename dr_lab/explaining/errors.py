@@ -22,6 +22,15 @@ def classes_of_set(question: Question, name: str) -> tuple[Classes, np.ndarray]:
     return two.classes, np.where(np.isin(question.classes.names, two.stands_for), ill, 1 - ill)
 
 
+def sides_of(question: Question, name: str, prediction: str, label: str) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the model's classes speak for an error's prediction, and which for its label."""
+    classes, into = classes_of_set(question, name)
+    from_prediction, from_label = (abs(into - classes.names.index(one)) for one in (prediction, label))
+    if classes.ordinal:  # a grade is decided by cut points, so its own probability may be next to nothing
+        return from_prediction < from_label, from_label < from_prediction
+    return from_prediction == 0, from_label == 0
+
+
 def deciding_models(folds: list[SavedModel], fold: int, how: str | None) -> list[SavedModel]:
     """The models behind a row of the errors. `how` is the run's `inference.folds`."""
     return ensemble_members(folds, how) if fold == ALL_FOLDS else [model for model in folds if model.fold == fold]

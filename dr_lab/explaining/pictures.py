@@ -11,7 +11,7 @@ import pandas as pd
 
 from dr_lab.analysis.comparison import Question
 from dr_lab.base.console import progress
-from dr_lab.explaining.errors import classes_of_set
+from dr_lab.explaining.errors import sides_of
 from dr_lab.explaining.run_images import RunImages
 from dr_lab.standalone.decoding import decode
 from dr_lab.standalone.steps import resized
@@ -39,18 +39,16 @@ def mapped_inputs(
     errors: pd.DataFrame, images: RunImages, question: Question, model_of: Callable[[int], "Predictor"]
 ) -> dict[int, list[MappedInput]]:
     """By the index of `errors`. `model_of` loads the model behind a value of their column `fold`."""
-    from dr_lab.explaining.saliency import saliency_maps
+    from dr_lab.explaining.saliency import prepare_for_maps, saliency_maps
 
     mapped = {}
     with progress("Saliency maps", len(errors)) as advance:
         for fold, rows in errors.groupby("fold"):
-            model = model_of(fold).requires_grad_(False)
+            model = prepare_for_maps(model_of(fold))
             for row in rows.itertuples():
                 if path := images.path_of(row.set, row.image):
-                    classes, into = classes_of_set(question, row.set)
-                    sides = (into == classes.names.index(name) for name in (row.prediction, row.label))
                     inputs = [batch[0].numpy() for batch in model.preprocess(path)]
-                    maps = saliency_maps(model, inputs, *sides)
+                    maps = saliency_maps(model, inputs, *sides_of(question, row.set, row.prediction, row.label))
                     drawn = overlays(inputs, maps) if maps else [None] * len(inputs)
                     mapped[row.Index] = list(map(MappedInput, map(_fitted, inputs), drawn))
                 advance(1)

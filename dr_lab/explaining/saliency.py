@@ -10,9 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dr_lab.models.predictor import Predictor
+from dr_lab.models.spec import Model, Network
+
 STEPS = 8
 # Both are shares of the image's side. Blurring keeps the outline and the colours, which a black image would not.
 BLUR, SMOOTHING = 10 / 224, 4 / 224
+
+
+def prepare_for_maps(predictor: Predictor) -> Predictor:
+    """A vote has no slope, so flips that vote are averaged instead. The weights need no gradients."""
+    predictor.model = _without_votes(predictor.model)
+    return predictor.requires_grad_(False)
+
+
+def _without_votes(model: Model) -> Model:
+    if isinstance(model, Network):
+        return model.model_copy(update={"inference": model.inference.model_copy(update={"average": "probabilities"})})
+    return model.model_copy(update={"members": list(map(_without_votes, model.members))})
 
 
 def saliency_maps(
