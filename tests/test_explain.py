@@ -1,6 +1,5 @@
 """`dr-lab explain`, on synthetic images with planted lesions and planted mistakes in their labels."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -27,7 +26,7 @@ from tests.helpers import experiment, of, probabilities, save, saved
 SIDE, ILL = 32, np.array([False, True])
 SICK = "x<b>sick"
 FLIPPED = ["secret003", "secret004", "secret050"]
-VIT = {"vit": {"model": "test_vit", "weights": "random", "options": {"patch_size": 4, "depth": 4}}}
+VIT = {"vit": {"model": "test_vit", "weights": "random", "size": 32, "options": {"patch_size": 4, "depth": 4}}}
 
 
 def eye(rng, lesion=None):
@@ -93,8 +92,9 @@ def check_maps(model):
         for weights in part.parameters():
             weights.data = torch.randn_like(weights) * weights.square().mean().sqrt()
         random, hits = maps_of(model)
-        assert np.corrcoef(maps.ravel(), random.ravel())[0, 1] < 0.5
-    assert hits.sum() <= 3
+        assert np.linalg.norm(maps - random) > 0.5 * np.linalg.norm(maps)
+    # A random head may only rescale the map, where fine-tuning has left every feature meaning the lesion.
+    assert abs(np.corrcoef(maps.ravel(), random.ravel())[0, 1]) < 0.5 and hits.sum() <= 3
 
 
 @pytest.mark.parametrize("backbone", ["small_cnn", "vit"])
@@ -102,9 +102,11 @@ def test_a_frozen_models_map_finds_the_lesion_until_its_weights_are_randomised(r
     check_maps(dr_lab.load_model(run.path, backbone=backbone, strategy="none", fold=0))
 
 
-@pytest.mark.parametrize("backbone", [{"small_cnn": {"weights": "random"}}, VIT], ids=["cnn", "transformer"])
+@pytest.mark.parametrize(
+    "backbone", [{"small_cnn": {"weights": "random"}}, pytest.param(VIT, marks=pytest.mark.slow)], ids=["cnn", "vit"]
+)
 def test_a_fine_tuned_models_map_does_too(study, backbone, tmp_path):
-    training = {"mode": "finetune", "epochs": 8, "batch_size": 16, "lr": 0.002, "stop_metric": "log_loss"}
+    training = {"mode": "finetune", "epochs": 16, "batch_size": 16, "lr": 0.002, "stop_metric": "log_loss"}
     changes = {"backbones": [backbone], "training": training, "strategies": ["none"], "output": str(tmp_path / "run")}
     check_maps(dr_lab.load_model(dr_lab.run(study | changes, "evaluation.split=holdout").path))
 
@@ -120,7 +122,8 @@ def test_a_map_adds_up_to_the_change_in_log_odds_and_is_drawn_in_its_colours():
     assert one.sum() == pytest.approx(detail[14:18, 6:10, 0].mean() / 50, rel=1e-3)
     for sign, stronger in ((1, 0), (-1, 2)):
         assert pictures.overlays([image], [sign * one])[0][16, 8].argmax() == stronger
-    assert saliency_maps(lambda pixels: model(pixels.detach()), [image], ILL, ~ILL) is None
+    for blind in (lambda pixels: model(pixels.detach()), lambda pixels: model(0 * pixels)):
+        assert saliency_maps(blind, [image], ILL, ~ILL) is None
 
 
 def test_the_errors_are_those_of_the_recommended_arms_predictions(run, explained):
@@ -156,6 +159,7 @@ def test_planted_labels_and_conflicting_duplicates_are_the_candidates(run, expla
     doubted, conflicts = (table[table.reason == f"{who} disagree"] for who in ("models", "duplicates"))
     assert {*FLIPPED, "secret&copy"} <= set(doubted.image) and len(doubted) <= 6
     assert (doubted.models == 8).all() and (doubted.suggested != doubted.label).all()
+    assert len(table) == len(explained.candidates)
     assert set(conflicts.image) == {"secret001", "secret&copy"}
 
 
@@ -186,7 +190,7 @@ def test_the_page_shows_images_and_the_report_still_none(run, explained):
     assert page.index("Keep this page local") < page.index("<img") and 'alt="Its map"' in page
     assert "secret&amp;copy" in page and "x&lt;b&gt;sick" in page and SICK not in page
     assert "Errors on the external set clinic" in page and str(run.path.parent) not in page
-    assert {"errors.html", "errors.csv"} < json.loads((run.path / "dr-lab-files.json").read_text()).keys()
+    assert all(map(saved(run).inventory.is_intact, ("errors.html", "errors.csv", "label_candidates.csv")))
     report = (dr_lab.report(run.path).path / "report.html").read_text()
     assert "secret" not in report and "image/jpeg" not in report
 

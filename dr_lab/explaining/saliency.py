@@ -42,7 +42,7 @@ def saliency_maps(
         against: Whether it counts on the negative side.
 
     Returns:
-        A map of shape (height, width) for each input, or None if the model gives no gradient for one of them.
+        A map of shape (height, width) for each input, or None if the model gives no usable gradient.
     """
     sharp = [torch.tensor(image, dtype=torch.float32) for image in images]
     blurred = [torch.from_numpy(_blurred(image.numpy(), BLUR)) for image in sharp]
@@ -58,7 +58,7 @@ def saliency_maps(
             return None
         totals = list(map(torch.add, totals, slopes))
     maps = [(total / STEPS * (end - start)).sum(2) for total, start, end in zip(totals, blurred, sharp, strict=True)]
-    return [_blurred(one.numpy(), SMOOTHING) for one in maps]
+    return [_blurred(one.numpy(), SMOOTHING) for one in maps] if any(one.any() for one in maps) else None
 
 
 def _log_sum(probabilities: Tensor, chosen: np.ndarray) -> Tensor:
