@@ -54,9 +54,10 @@ def saliency_maps(
             odds = _log_sum(probabilities, towards) - _log_sum(probabilities, against)
             # A plugin may cut its output off from its input.
             slopes = torch.autograd.grad(odds, between, allow_unused=True) if odds.requires_grad else [None]
-        if any(slope is None or not slope.isfinite().all() for slope in slopes):
-            return None
-        totals = list(map(torch.add, totals, slopes))
+        for total, slope in zip(totals, slopes, strict=False):
+            if slope is None or not slope.isfinite().all():
+                return None
+            total.add_(slope)
     maps = [(total / STEPS * (end - start)).sum(2) for total, start, end in zip(totals, blurred, sharp, strict=True)]
     return [_blurred(one.numpy(), SMOOTHING) for one in maps] if any(one.any() for one in maps) else None
 
