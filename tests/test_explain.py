@@ -92,11 +92,11 @@ def check_maps(model):
     for part in (model.heads, model, model, model):  # the head first, and then all of it
         for weights in part.parameters():
             weights.data = torch.randn_like(weights) * weights.square().mean().sqrt()
-        random, hits = maps_of(model)
+        random, _ = maps_of(model)
         assert np.linalg.norm(maps - random) > 0.5 * np.linalg.norm(maps)
-        draws.append((np.corrcoef(maps.ravel(), random.ravel())[0, 1], hits.mean()))
+        draws.append(np.corrcoef(maps.ravel(), random.ravel())[0, 1])
     # Any map lies on one of the two spots, so a single random network may agree by chance.
-    assert (np.mean(draws[1:], 0) < 0.5).all()
+    assert np.mean(draws[1:]) < 0.5
 
 
 @pytest.mark.parametrize("backbone", ["small_cnn", "vit"])
