@@ -9,6 +9,7 @@ from dr_lab.base.errors import DrLabError
 if TYPE_CHECKING:
     from dr_lab.commands.adapt import adapt
     from dr_lab.commands.doctor import doctor
+    from dr_lab.commands.explain import explain
     from dr_lab.commands.export import export
     from dr_lab.commands.inspect import inspect
     from dr_lab.commands.lightning import lightning
@@ -33,6 +34,7 @@ __all__ = [
     "DrLabError",
     "adapt",
     "doctor",
+    "explain",
     "export",
     "inspect",
     "lightning",
