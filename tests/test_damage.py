@@ -45,7 +45,7 @@ def kinds_of_file(folder):
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path.stat().st_size:
             name = re.sub("[0-9a-f]{32}", "KEY", path.relative_to(folder).as_posix())
-            kinds.setdefault(re.sub(r"(tables|figures|synthetic/KEY)/\w+\.", r"\1/*.", name), []).append(path)
+            kinds.setdefault(re.sub(r"(tables|figures|paper|synthetic/KEY)/\w+\.", r"\1/*.", name), []).append(path)
     return kinds
 
 

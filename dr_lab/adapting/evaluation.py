@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 
 from dr_lab.analysis.adaptation import Adaptation, LocalImages, adapt
+from dr_lab.analysis.comparison import CELL, Arm, Question
 from dr_lab.analysis.decisions import Tuning
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.base.errors import DrLabError
+from dr_lab.config.experiment import HELD_OUT
 from dr_lab.data.splits import stratified_group_split
 from dr_lab.run_folder.records import ADAPTED, UNADAPTED, LabelsBuy
 
@@ -39,6 +41,16 @@ def cross_fitted(images: LocalImages, before: Tuning, metrics: Metrics) -> pd.Da
         .sort_index(kind="stable")
         .sort_values(["strategy", "seed"], ascending=[False, True], kind="stable")
     )
+
+
+def as_run_table(predictions: pd.DataFrame, rows: pd.DataFrame, arm: Arm) -> pd.DataFrame:
+    """With the columns of a run's predictions.csv. The parts are pooled as one fold, since each has few images."""
+    table = predictions.join(rows).assign(variant=arm.variant, backbone=arm.backbone, fold=0, set=HELD_OUT)
+    return table[list(dict.fromkeys([*CELL, "set", *rows, *predictions]))]
+
+
+def question_of(metrics: Metrics, variant: str) -> Question:
+    return Question(metrics.classes, metrics.evaluation, variant, baseline=UNADAPTED, of_given_models=True)
 
 
 def draws(images: LocalImages, size: int, count: int = DRAWS) -> Iterator[tuple[LocalImages, LocalImages]]:

@@ -6,26 +6,36 @@ import pandas as pd
 import torch
 from pydantic import TypeAdapter
 
-from dr_lab.analysis.adaptation import Correction
+from dr_lab.analysis.adaptation import Adaptation
 from dr_lab.base.files import atomic, write_bytes
 from dr_lab.base.keys import digest, file_digest
 from dr_lab.config.training import Inference
 from dr_lab.models.components import Components
-from dr_lab.models.spec import Combination, Model, Network, weights_in
+from dr_lab.models.spec import Combination, mean_of, networks_in, weights_in
 from dr_lab.run_folder.finished import SCORED_TABLE, FinishedRun
-from dr_lab.run_folder.records import RunRecord, SavedModel
+from dr_lab.run_folder.records import ADAPTED, ALL_FOLDS, RunRecord, SavedModel
 
 
-def corrected(
-    model: Model, network: Network, correction: Correction, components: Components, out: FinishedRun
-) -> Model:
-    """`components` are of the features of `network`, which gets the correction as a second head."""
-    classes = len(correction.biases)
-    layer = {"weight": torch.tensor(correction.weights).float(), "bias": torch.tensor(correction.biases).float()}
-    key = digest(content := components.head_of(layer, classes, "linear").to_bytes())
-    write_bytes(out.weights(key), content)
-    members = [model, network.model_copy(update={"head": key, "inference": Inference()})]
-    return Combination(how="normalised_product", members=members, columns=[list(range(classes))] * 2, weights=[1, 1])
+def adapted_model(folds: list[SavedModel], final: Adaptation, components: Components, out: FinishedRun) -> SavedModel:
+    """`components` are of the features of the first network, which gets any correction as a second head."""
+    classes = len(final.tuning.calibration) - 1
+    model = mean_of([fold.model for fold in folds], classes)
+    if correction := final.correction:
+        layer = {"weight": torch.tensor(correction.weights).float(), "bias": torch.tensor(correction.biases).float()}
+        key = digest(content := components.head_of(layer, classes, "linear").to_bytes())
+        write_bytes(out.weights(key), content)
+        head = networks_in(folds[0].model)[0].model_copy(update={"head": key, "inference": Inference()})
+        columns = [list(range(classes))] * 2
+        model = Combination(how="normalised_product", members=[model, head], columns=columns, weights=[1, 1])
+    return SavedModel(
+        **folds[0].arm._replace(strategy=ADAPTED)._asdict(),
+        seed=folds[0].seed,
+        fold=ALL_FOLDS,
+        model=model,
+        rule=final.tuning.rule.tolist(),
+        calibration=final.tuning.calibration.tolist(),
+        held_out_auc=None,
+    )
 
 
 def save(

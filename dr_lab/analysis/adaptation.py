@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
+from threadpoolctl import threadpool_limits
 
 from dr_lab.analysis.decisions import Tuning, decide, tune
 from dr_lab.analysis.metrics import Metrics
@@ -56,6 +57,7 @@ class Adaptation:
         return found, recalibrated(found, self.tuning.calibration), decide(found, self.tuning.rule, metrics.classes)
 
 
+@threadpool_limits.wrap(limits=1, user_api="blas")  # on such small matrices, threads can cost 30 times the time
 def adapt(images: LocalImages, before: Tuning, metrics: Metrics) -> Adaptation:
     penalty, probabilities = _best_penalty(images, before, metrics)
     local, aim = tune(images.labels, probabilities, metrics, images.groups), metrics.evaluation.decision

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 from dr_lab.adapting import evaluation
 from dr_lab.adapting.local_data import load_local_data
 from dr_lab.analysis import adaptation
-from dr_lab.analysis.comparison import Question
+from dr_lab.analysis.adaptation import LocalImages
 from dr_lab.analysis.decisions import Tuning
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.audit.summary import audit
@@ -18,14 +19,17 @@ from dr_lab.base.errors import DrLabError, ListedError
 from dr_lab.commands.load_model import choose_models, describe_models, embedding_specs
 from dr_lab.commands.predict import feature_caches, probabilities_of_folds
 from dr_lab.commands.report import report
-from dr_lab.config.experiment import HELD_OUT, MAIN
+from dr_lab.config.experiment import MAIN
 from dr_lab.data.sources.patients import describe_patients
-from dr_lab.models.spec import mean_of, networks_in
+from dr_lab.models.spec import Network, networks_in
 from dr_lab.reporting.methods import methods
 from dr_lab.reporting.results import Results, comparison_of
 from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.run_folder.fold_ensemble import ensemble_rule
-from dr_lab.run_folder.records import ADAPTED, ALL_FOLDS, UNADAPTED, AdaptationRecord, SavedModel
+from dr_lab.run_folder.records import AdaptationRecord, SavedModel
+
+if TYPE_CHECKING:
+    from dr_lab.models.components import Components
 
 
 def adapt(
@@ -71,62 +75,49 @@ def adapt(
     say(f"{dataset.describe()}\npatients: {describe_patients(dataset.manifests[MAIN])}")
     say(f"Adapting {describe_models(folds)}.")
     from dr_lab.adapting import saving
+
+    images, components = _local_images(source, folds, network, dataset.rows)
+    metrics = Metrics(question.classes, question.evaluation)
+    before = Tuning(np.mean([fold.calibration for fold in folds], 0), ensemble_rule(folds))
+    predictions, final = evaluation.cross_fitted(images, before, metrics), adaptation.adapt(images, before, metrics)
+    about = AdaptationRecord(
+        strategy=folds[0].strategy,
+        has_head=bool(final.correction),
+        labels_buy=evaluation.what_labels_buy(images, before, metrics),
+        methods=methods(source, comparison_of(source)),
+        is_synthetic=bool(source.experiment.data.synthetic or experiment.data.synthetic),
+    )
+    record = source.record.model_copy(
+        update={
+            "question": evaluation.question_of(metrics, question.variant),
+            "experiment": experiment,
+            "data_fingerprint": dataset.fingerprint,
+            "audit": audit(dataset),
+            "adaptation": about,
+        }
+    )
+    rows = dataset.rows[["image", "group", "label", *["patient"] * question.evaluation.per_patient]]
+    with FinishedRun.locked(target.path) as folder:
+        saved = saving.adapted_model(folds, final, components, folder)
+        saving.save(folder, source, record, saved, evaluation.as_run_table(predictions, rows, saved.arm))
+    return report(target.path)
+
+
+def _local_images(
+    source: FinishedRun, folds: list[SavedModel], network: Network, rows: pd.DataFrame
+) -> "tuple[LocalImages, Components]":
     from dr_lab.models.components import Components
 
-    table, metrics = dataset.rows[["image", "path"]].assign(error=""), Metrics(question.classes, question.evaluation)
+    table = rows[["image", "path"]].assign(error="")
     cache_of = feature_caches(source, folds, table)
     if not cache_of or (table.error != "").any():
         failed = [f"{row.image}: {row.error}" for row in table.itertuples() if row.error]
         raise ListedError({"Images that the model cannot take. List them in data.exclude": failed})
     slots = cache_of(network).ensure(np.arange(len(table)))
     components = Components.of(features := cache_of(network).table, slots[:, None])
-    images = adaptation.LocalImages(
-        dataset.rows.target.to_numpy(),
-        pd.factorize(dataset.rows.group)[0],
-        np.mean(probabilities_of_folds(source, folds, cache_of, len(table)), 0),
-        components.project(features, slots).double().numpy(),
-    )
-    before = Tuning(np.mean([fold.calibration for fold in folds], 0), ensemble_rule(folds))
-    predictions = evaluation.cross_fitted(images, before, metrics)
-    final, model = adaptation.adapt(images, before, metrics), mean_of([x.model for x in folds], len(question.classes))
-
-    cell = {"variant": question.variant, "backbone": folds[0].backbone}
-    about = dataset.rows[["image", "group", "label", *["patient"] * question.evaluation.per_patient]].loc[
-        predictions.index
-    ]
-    first = predictions[["strategy", "seed"]].assign(**cell, fold=0, set=HELD_OUT)[
-        [*cell, "strategy", "seed", "fold", "set"]
-    ]
-    record = source.record.model_copy(
-        update={
-            "question": Question(
-                question.classes, question.evaluation, question.variant, baseline=UNADAPTED, of_given_models=True
-            ),
-            "experiment": experiment,
-            "data_fingerprint": dataset.fingerprint,
-            "audit": audit(dataset),
-            "adaptation": AdaptationRecord(
-                strategy=folds[0].strategy,
-                has_head=bool(final.correction),
-                labels_buy=evaluation.what_labels_buy(images, before, metrics),
-                methods=methods(source, comparison_of(source)),
-                is_synthetic=bool(source.experiment.data.synthetic or experiment.data.synthetic),
-            ),
-        }
-    )
-    with FinishedRun.locked(target.path) as folder:
-        saved = SavedModel(
-            **cell,
-            strategy=ADAPTED,
-            seed=folds[0].seed,
-            fold=ALL_FOLDS,
-            model=saving.corrected(model, network, final.correction, components, folder) if final.correction else model,
-            rule=final.tuning.rule.tolist(),
-            calibration=final.tuning.calibration.tolist(),
-            held_out_auc=None,
-        )
-        saving.save(folder, source, record, saved, pd.concat([first, about, predictions.iloc[:, 2:]], axis=1))
-    return report(target.path)
+    projected = components.project(features, slots).double().numpy()
+    probabilities = np.mean(probabilities_of_folds(source, folds, cache_of, len(table)), 0)
+    return LocalImages(rows.target.to_numpy(), pd.factorize(rows.group)[0], probabilities, projected), components
 
 
 def _checked_output(path: Path) -> FinishedRun:

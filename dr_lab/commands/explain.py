@@ -14,10 +14,10 @@ from dr_lab.explaining.labels import conflicting_duplicates, doubted_labels
 from dr_lab.explaining.page import ErrorLists, errors_page
 from dr_lab.explaining.pictures import mapped_inputs
 from dr_lab.explaining.run_images import find_images, with_overrides
-from dr_lab.run_folder.finished import SCORED_TABLE, FinishedRun
+from dr_lab.run_folder.finished import EXPLAINED_FILES, SCORED_TABLE, FinishedRun
 from dr_lab.run_folder.records import SavedModel
 
-PAGE, ERRORS, CANDIDATES = "errors.html", "errors.csv", "label_candidates.csv"
+PAGE, ERRORS, CANDIDATES = EXPLAINED_FILES
 
 
 class Explanation(NamedTuple):
@@ -63,6 +63,7 @@ def explain(
         ('errors.html', True)
     """
     folder = FinishedRun(Path(run_dir))
+    conflicts = conflicting_duplicates(folder.table("audit/duplicates.csv"))
     record, experiment = folder.record, with_overrides(folder.experiment, overrides)
     folds, how = _folds(folder, strategy, backbone, seed, plugins), folder.experiment.inference.folds
     say(f"Explaining {describe_models(folds)}.")
@@ -71,7 +72,7 @@ def explain(
     lists = ErrorLists(
         judged_images(predictions, folds, record.question, how),
         doubted_labels(predictions, folder.models, record.question),
-        conflicting_duplicates(folder.table("audit/duplicates.csv")),
+        conflicts,
     )
     images = find_images(folder, experiment, folds, lists.judged) if folder.experiment.reads_images else None
     mapped = {}

@@ -64,5 +64,5 @@ def _cross_fitted(own: pd.DataFrame) -> Iterator[tuple[pd.Index, pd.Index]]:
     for _, rows in held_out.groupby(cell):
         yield from ((rows.index[rows.part != part], rows.index[rows.part == part]) for part in rows.part.unique())
     for values, scored in others.groupby(cell):
-        alike = held_out[(held_out[cell] == values).all(axis=1)]
+        alike = held_out[(held_out[cell] == list(values)).all(axis=1)]
         yield (held_out if alike.empty else alike).index, scored.index

@@ -59,7 +59,7 @@ def conclusion(comparison: Comparison) -> list[str]:
     gain, title = comparison.rows_of(comparison.verdicts, arm).loc[metric], metric_name(metric, metrics)
     first = {
         "better": f"Adapting improves the {title} at this clinic.",
-        "worse": f"Adapting makes the {title} worse at this clinic.",
+        "worse": f"Adapting makes the {title} worse at this clinic, so keep the original model.",
         "equivalent": f"Adapting leaves the {title} as it was.",
         "undecided": f"These images cannot tell whether adapting improves the {title}.",
     }[gain.verdict]

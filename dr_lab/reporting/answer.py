@@ -254,10 +254,6 @@ def _effect_of_tuning(comparison: Comparison, baseline: Arm) -> list[str]:
     return sentences
 
 
-def whole_sets(comparison: Comparison) -> list[str]:
-    return comparison.whole_sets
-
-
 def on_other_sets(comparison: Comparison, chosen: Arm) -> list[str]:
     """A paragraph for each set."""
     metric, paragraphs = comparison.question.metric, []

@@ -131,6 +131,8 @@ def _optimisation(schedules: list[Schedule]) -> str:
         falling += f", times {of('step_factor')} after epoch {listed(list(map(str, steps)))}"
     if schedules[0].warm_up:
         falling += f", with a warm-up of {of('warm_up')} epochs"
+    if schedules[0].average_weights:
+        falling += f", with a moving average of the weights over about {of('average_weights')} epochs"
     biases = " (on biases too)" if schedules[0].decay_biases else ""
     decay = of("weight_decay" if schedules[0].trains_backbone else "head_weight_decay")
     return (
@@ -276,7 +278,7 @@ def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
         WILSON,
         *curve_sentences(metrics),
         f"We described the cohort by {listed(subgroups, len(subgroups))}, and computed the metrics in each subgroup."
-        if (subgroups := list(folder.experiment.data.subgroups))
+        if (subgroups := list(folder.experiment.data.subgroup_cuts))
         else "",
         "The primary comparison was of each strategy with plain training, both tuned, "
         f"on held-out {metric_name(question.metric, metrics)}, "

@@ -9,7 +9,6 @@ from dr_lab.analysis.comparison import Arm, Comparison
 from dr_lab.analysis.predictions import DECISIONS
 from dr_lab.config.experiment import HELD_OUT
 from dr_lab.reporting import figures
-from dr_lab.reporting.answer import whole_sets
 from dr_lab.reporting.comparison_tables import ADJUSTED_P, ComparisonTables
 from dr_lab.reporting.display_names import (
     DECISION_NAMES,
@@ -57,7 +56,7 @@ class Page:
     def _set_curves(self, comparison: Comparison) -> dict[str, str]:
         """By set, for the recommended backbone alone: drawing is most of a report's time."""
         backbone, drawn = (comparison.recommended() or self.builder.arms[0]).backbone, {}
-        for name in whole_sets(comparison):
+        for name in comparison.whole_sets:
             if name != HELD_OUT and (arms := [x for x in self.by_backbone[backbone] if x in comparison.scores[name]]):
                 title = f"{capitalised(set_name(name))}\n{self.figure_title(backbone, name)}"
                 drawn[name] = figures.curves(comparison, arms, title, name)
@@ -87,6 +86,7 @@ class Page:
             set_curves={set_name(name): svg for name, svg in self.set_curves.items()},
             baseline=baseline_name(self.question),
             classes=self.question.classes.names,
+            has_paper=bool(self.paper),
             has_positive=bool(self.question.classes.positive),
             confusions=self._confusions(),
             **text,

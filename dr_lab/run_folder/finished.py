@@ -29,7 +29,8 @@ SCORED_TABLE = "predictions.csv"
 VALIDATION_TABLE = "validation_predictions.parquet"
 TRAINING_TABLE = "training_predictions.parquet"
 PREDICTION_TABLES = (SCORED_TABLE, VALIDATION_TABLE, TRAINING_TABLE)
-REPORTED_FILES = ("summary.csv", "verdicts.csv", "backbones.csv", "report.html")
+REPORTED_FILES = ("summary.csv", "verdicts.csv", "backbones.csv", "subgroups.csv", "report.html")
+EXPLAINED_FILES = ("errors.html", "errors.csv", "label_candidates.csv")  # which users may edit
 RESULT_FILES = (
     *PREDICTION_TABLES,
     *REPORTED_FILES,
@@ -87,6 +88,10 @@ class FinishedRun(RunFolder):
             is_intact = digest(content) == files[name].digest if name in files else self._format == 1
             if is_intact:
                 return content
+        elif name not in ("run.json", *files) and self._format != 1 and self.record.adaptation:
+            raise DrLabError(
+                f"{self.path} holds an adapted model, which predict, export and report open. Give the original run."
+            )
         raise self.damaged(name)
 
     def damaged(self, name: str) -> DamagedFileError:
@@ -156,7 +161,7 @@ class FinishedRun(RunFolder):
     def set_results_aside(self) -> None:
         """Results that are about to be replaced become a run folder of their own, which shares this one's weights."""
         inventory = self.inventory
-        names = self.result_files
+        names = self.result_files + [name for name in EXPLAINED_FILES if name in inventory.files]
         if "run.json" not in inventory.files and any(
             (self.path / name).exists() for name in ("run.json", "models.json")
         ):

@@ -145,7 +145,7 @@ def _of_training(study: Study, experiment: Experiment) -> dict[str, Answer]:
         sets = listed(further, len(further))
         answers["5a"] = "you", f"Include the sets that were only trained on: {sets}."
         answers["16"] = "both", f"The methods give each set's classes. Say how the sets differ, including {sets}."
-    if subgroups := list(experiment.data.subgroups):
+    if subgroups := list(experiment.data.subgroup_cuts):
         by = listed(subgroups, len(subgroups))
         answers["14"] = "both", f"Performance was compared by {by}. Say why, and what you did about any difference."
         answers["20b"] = "both", f"The table tables/cohort describes the patients by {by}. Add dates and treatments."

@@ -15,7 +15,6 @@ from dr_lab.analysis.net_benefit import THRESHOLDS, decision_curve
 from dr_lab.analysis.scoring import Scores
 from dr_lab.base.console import counted
 from dr_lab.reporting import figures
-from dr_lab.reporting.answer import whole_sets
 from dr_lab.reporting.display_names import (
     arm_name,
     capitalised,
@@ -38,7 +37,7 @@ MOST_TICKS = 25
 def result_figures(comparison: Comparison, is_synthetic: bool) -> Iterator[JournalFigure]:
     chosen = comparison.recommended() or comparison.ranking()[0]
     both = dict.fromkeys([chosen, chosen._replace(strategy=comparison.question.baseline)])
-    for name, stem in file_stems(whole_sets(comparison)).items():
+    for name, stem in file_stems(comparison.whole_sets).items():
         if arms := {arm: comparison.scores[name][arm] for arm in both if arm in comparison.scores[name]}:
             of_set = SetFigures(comparison, name, stem, arms, is_synthetic)
             yield from filter(None, [of_set.roc(), of_set.reliability(), of_set.decision(), of_set.confusion()])
