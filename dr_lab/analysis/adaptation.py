@@ -1,6 +1,6 @@
 """Adapts a model to another clinic on a few labelled images, from its probabilities and features there.
 
-A few labels are noisy, so everything is drawn towards what the model had. docs/adapt.md has the evidence.
+A few labels are noisy, so everything is drawn towards what the model had. docs/other_clinics.md has the evidence.
 """
 
 from dataclasses import dataclass, replace

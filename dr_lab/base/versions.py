@@ -9,7 +9,7 @@ import platform
 from collections.abc import Iterable
 from importlib.metadata import version
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 VERSIONS = {
     "synthetic": 1,  # the generated fundus images
     "images": 2,  # decoding, preprocessing and the audits' summaries of an image
