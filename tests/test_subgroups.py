@@ -42,6 +42,9 @@ def test_levels_are_read_as_people_type_them():
     assert levels(["Male", "male ", "FEMALE", "Male", "", "unknown"]).tolist() == [
         *("Male", "Male", "FEMALE", "Male", "missing", "missing")
     ]
+    assert levels(["f", "F.", "f"]).tolist() == ["f"] * 3
+    with pytest.raises(DrLabError, match="1: 1,234"):
+        levels(["900", "1,234"], [1000])
     assert levels(["1", "1.0", "0", "1"]).tolist() == ["1", "1", "0", "1"]
     ages = levels(["44,5", "45", "65", "NA", "7"], [45, 65])
     assert ages.tolist() == ["under 45", "45 to under 65", "65 or more", "missing", "under 45"]

@@ -23,11 +23,12 @@ class Subgroups:
 
 def subgroups_of(cells: pd.Series, where: pd.Series, column: str, cuts: list[float]) -> Subgroups:
     """`where` names each row. Without `cuts`, numbers are cut into thirds."""
-    words = cells.fillna("").map(normal)
+    words = cells.fillna("").map(normal).str.rstrip(".")
     known = words[~words.isin(_MISSING_WORDS)]
     if known.empty:
         raise DrLabError(f"subgroups: the column '{column}' is empty. Name another.")
-    numbers = pd.to_numeric(known.str.replace(",", "."), errors="coerce").astype(float).where(np.isfinite)
+    with_points = known.str.replace(r"(?<=\d),(?!\d{3}$)", ".", regex=True)  # 1,234 could be either, so it is neither
+    numbers = pd.to_numeric(with_points, errors="coerce").astype(float).where(np.isfinite)
     if cuts or (numbers.nunique() > MOST_UNBINNED and numbers.notna().mean() > 0.5):
         faults = Faults()
         for row in numbers.index[numbers.isna()]:
