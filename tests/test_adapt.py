@@ -3,11 +3,15 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import cv2
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy.special import softmax
 from sklearn.metrics import cohen_kappa_score, log_loss, roc_auc_score
 
 import dr_lab
@@ -18,6 +22,7 @@ from dr_lab.analysis import adaptation
 from dr_lab.analysis.adaptation import Adaptation
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.config.evaluation import Evaluation
+from dr_lab.run_folder.finished import FinishedRun
 from tests.helpers import cli, experiment, of, probabilities, saved, write_dataset
 
 
@@ -54,6 +59,20 @@ def test_a_sensitivity_target_is_met_at_the_new_clinic():
     models = [Adaptation(AS_TRAINED), *(adaptation.adapt(clinic(100, x, -0.9), AS_TRAINED, metrics) for x in range(8))]
     before, *after = ((model.predict(new, metrics)[2][new.labels > 0] > 0).mean() for model in models)
     assert before < 0.6 and np.mean(after) == pytest.approx(0.9, abs=0.04)
+
+
+def test_a_grade_that_the_clinic_lacks_keeps_its_cut_point():
+    metrics = Metrics(KAPPA.classes, Evaluation(metric="balanced_accuracy", decision={"sensitivity": 0.9}))
+    images = clinic(150, shift=-0.5)
+    low, high = adaptation.adapt(images[images.labels < 2], AS_TRAINED, metrics).tuning.rule
+    assert low < 0.3 and high == 1.4
+
+
+def test_draws_with_no_positive_are_counted():
+    metrics, images = Metrics(KAPPA.classes, Evaluation(metric="kappa", decision={"sensitivity": 0.9})), clinic(170)
+    rare = images[(images.labels == 0) | (np.arange(170) < 12)]
+    size = evaluation.what_labels_buy(rare, AS_TRAINED, metrics)[0]
+    assert size.refused > 0 and size.refused + len(size.adapted) == evaluation.DRAWS
 
 
 def test_no_image_is_scored_by_an_adaptation_that_saw_its_patient(monkeypatch):
@@ -133,6 +152,42 @@ def test_unadapted_is_what_predict_gives_and_the_scores_are_scikit_learns(adapte
     page = (results.path / "report.html").read_text()
     assert "Adapting improves" in page and "hidden00" not in page and "person00" not in page
     pd.testing.assert_frame_equal(dr_lab.report(results.path).summary, results.summary)
+
+
+def test_a_target_leads_the_answer(run, local, tmp_path):
+    results = dr_lab.adapt(run, f"data.root={local}", "evaluation.decision.sensitivity=0.8", out=tmp_path)
+    page, rows = (tmp_path / "report.html").read_text(), of(results, strategy="adapted")
+    assert "<strong>The original model misses the target sensitivity of 0.8" in page and "keep the orig" not in page
+    assert (rows.tuned[rows.label == "2"] == "2").mean() > 0.65
+
+
+def test_a_very_sure_model_is_saved_as_it_was_fitted(adapted):
+    results, images, model = adapted
+    predictor = dr_lab.load_model(results.path)
+    sure = replace(images, probabilities=np.tile([1.0, 1e-30, 0], (len(images.labels), 1)))
+    head = softmax(images.features @ model.correction.weights.T + model.correction.biases, 1)
+    combination, whole = saved(results).models[0].model, predictor.from_features
+    members = iter(map(torch.from_numpy, (sure.probabilities, head)))
+    predictor.from_features = lambda *_: next(members)
+    assert whole(combination, None).numpy() == pytest.approx(model.probabilities(sure), rel=1e-6, abs=0)
+
+
+def test_a_few_images_of_an_added_training_set_are_refused(tiny, local, tmp_path):
+    pd.read_csv(local / "labels.csv")[::10].to_csv(tmp_path / "few.csv", index=False)
+    run = dr_lab.run(tiny, "strategies=none", f"also_train_on.x={{root: {local}, labels: {tmp_path / 'few.csv'}}}")
+    with pytest.raises(DrLabError, match=r"trained on(?s:.*)hidden0010"):
+        dr_lab.adapt(run.path, f"data.root={local}", out=tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_run_of_the_first_format_is_adapted(tmp_path):
+    run = dr_lab.report(shutil.copytree(Path(__file__).parent / "saved_run", tmp_path / "run")).path
+    names = FinishedRun(run).record.question.classes.names
+    root = write_dataset(tmp_path / "local", [16] * len(names), seed=3)
+    table = pd.read_csv(root / "labels.csv")
+    table.assign(grade=np.take(names, table.grade)).to_csv(root / "labels.csv", index=False)
+    results = dr_lab.adapt(run, f"data.root={root}", out=tmp_path / "out")
+    assert len(dr_lab.predict(results.path, root / "images").dropna()) == len(table)
 
 
 @pytest.mark.slow

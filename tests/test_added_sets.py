@@ -53,3 +53,12 @@ def test_their_labels_must_be_the_models(tiny, site):
         plan_of(tiny, f"also_train_on.site.root={site}")
     plan = plan_of(tiny, f"also_train_on.site={{root: {site}, map: {{7: 2}}}}")
     assert plan.first.dataset.rows.query("set == 'site'").target.value_counts()[2] == 30
+
+
+def test_a_patient_of_an_external_set_from_the_same_place_is_not_trained_on(tiny, site):
+    table = pd.read_csv(site / "labels.csv")
+    table[:21].to_csv(site / "first.csv", index=False)
+    table[21:].to_csv(site / "second.csv", index=False)
+    one, other = (f"{{root: {site}, labels: {name}.csv, same_patients: false}}" for name in ("first", "second"))
+    rows = plan_of(tiny, f"also_train_on.a={one}", f"external.b={other}").first.dataset.rows
+    assert rows.set.value_counts()[["a", "b"]].tolist() == [20, 29]

@@ -24,6 +24,7 @@ from dr_lab.config.evaluation import Decision, Evaluation
 from dr_lab.data.subgroups import subgroups_of
 from dr_lab.reporting.caveats import _lost_classes
 from dr_lab.reporting.other_sets import describe_transfer
+from dr_lab.reporting.subgroups import gap_sentences
 from tests.helpers import experiment, of, plan_of, saved, write_dataset
 
 TWO, ARM = Classes(("0", "1"), ("1",)), Arm("", "", "none")
@@ -42,6 +43,7 @@ def test_levels_are_read_as_people_type_them():
     assert levels(["Male", "male ", "FEMALE", "Male", "", "unknown"]).tolist() == [
         *("Male", "Male", "FEMALE", "Male", "missing", "missing")
     ]
+    assert levels(["4100231", "4100232"]).nunique() == 2 and levels(["+", "-", "?"]).tolist() == ["+", "-", "missing"]
     assert levels(["f", "F.", "f"]).tolist() == ["f"] * 3
     with pytest.raises(DrLabError, match="1: 1,234"):
         levels(["900", "1,234"], [1000])
@@ -135,11 +137,11 @@ def test_a_gap_is_seldom_found_by_chance_and_a_planted_one_is():
 def test_a_site_is_told_whether_its_threshold_or_its_ranking_failed(changes, expected):
     rng = np.random.default_rng(0)
     site = predictions(rng, "site", 4000, **changes)
-    question = Question(TWO, Evaluation(metric="auc", decision={"sensitivity": 0.88}))
+    question = Question(TWO, Evaluation(metric="auc", decision={"sensitivity": 0.86}))
     found = transfer(compare(pd.concat([predictions(rng, count=4000), site]), {}, question), ARM, "site")
     assert (found.target, found.threshold, found.ranking) == expected
     assert found.other_rate_at_target == pytest.approx(
-        norm.cdf(changes.get("separation", 2) - norm.ppf(0.88)), abs=0.04
+        norm.cdf(changes.get("separation", 2) - norm.ppf(0.86)), abs=0.04
     )
     assert ("dr-lab adapt" in " ".join(describe_transfer(found))) == bool(changes)
 
@@ -149,6 +151,24 @@ def test_without_a_target_a_worse_ranking_is_not_blamed_on_the_threshold():
     sets = predictions(rng, count=4000), predictions(rng, "site", 4000, separation=1.1, shift=0.35)
     found = transfer(compare(pd.concat(sets), {}, question), ARM, "site")
     assert (found.threshold, found.ranking) == ("held", "failed")
+
+
+def test_a_small_set_is_not_said_to_hold_and_an_old_miss_is_not_blamed_on_the_site():
+    rng, question = np.random.default_rng(0), Question(TWO, Evaluation(metric="auc", decision={"sensitivity": 0.99}))
+    sets = predictions(rng, count=4000), predictions(rng, "few", 24, separation=3), predictions(rng, "same", 4000)
+    few, same = (transfer(compare(pd.concat(sets), {}, question), ARM, name) for name in ("few", "same"))
+    assert "held" not in (few.target, few.threshold, few.ranking)
+    assert (same.target, same.threshold) == ("failed", "held")
+
+
+def test_a_gap_is_found_although_the_largest_subgroup_has_no_positives():
+    question = Question(TWO, Evaluation(metric="auc"), subgroups={"held_out": {"site": ["a", "b", "big"]}})
+    is_a = np.arange(600) // 40 % 2 == 0
+    table = predictions(np.random.default_rng(0), separation=np.where(is_a, 2.5, 0.3))
+    sites = np.where((table.label == "0") & (np.arange(600) % 10 < 7), "big", np.where(is_a, "a", "b"))
+    comparison = compare(table.assign(subgroup_site=sites), {}, question)
+    found, untested = gap_sentences(comparison, ARM, subgroup_scores(comparison, ARM))
+    assert "the sensitivity is" in found and "cannot be tested" in untested
 
 
 def test_a_class_that_tuning_loses_is_named():

@@ -26,7 +26,13 @@ def cross_fitted(images: LocalImages, before: Tuning, metrics: Metrics) -> pd.Da
         parts = stratified_group_split(images.labels, images.groups, [1] * PARTS, np.random.default_rng(seed))
         for part in np.unique(parts):
             rows, models = np.flatnonzero(parts == part), {UNADAPTED: Adaptation(before)}
-            models[ADAPTED] = adapt(images[parts != part], before, metrics)
+            try:
+                models[ADAPTED] = adapt(images[parts != part], before, metrics)
+            except DrLabError as error:
+                raise DrLabError(
+                    f"{error} To score itself, adapt sets thresholds on four fifths of the local patients, so it needs "
+                    "a quarter more of them than that."
+                ) from None
             for name, model in models.items():
                 found, calibrated, decisions = model.predict(images[rows], metrics)
                 columns = {f"p_{x}": found[:, number] for number, x in enumerate(classes.names)}
@@ -76,7 +82,7 @@ def what_labels_buy(images: LocalImages, before: Tuning, metrics: Metrics) -> li
         for drawn, rest in draws(images, size):
             try:
                 pairs.append((scores(Adaptation(before), rest), scores(adapt(drawn, before, metrics), rest)))
-            except DrLabError:  # too few positives for a promised sensitivity
+            except DrLabError:  # too few positives for the target
                 refused += 1
         unadapted, adapted = [list(each) for each in zip(*pairs, strict=True)] or [[], []]
         results.append(LabelsBuy(labels=size, metrics=names, unadapted=unadapted, adapted=adapted, refused=refused))

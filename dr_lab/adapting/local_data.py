@@ -1,29 +1,37 @@
 """The local clinic's labelled images, in the model's classes."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from dr_lab.base.errors import DrLabError
+from dr_lab.analysis.decisions import check_evaluation
+from dr_lab.analysis.metrics import Metrics
+from dr_lab.base.errors import DrLabError, ListedError
 from dr_lab.config.experiment import MAIN, Experiment
 from dr_lab.config.loading import load_experiment
 from dr_lab.data.experiment_data import ExperimentData, load_data
-from dr_lab.run_folder.finished import PREDICTION_TABLES, FinishedRun
+from dr_lab.run_folder.finished import PREDICTION_TABLES, TRAINED_FILES, FinishedRun
 from dr_lab.standalone.steps import Size
 
 FEWEST_PATIENTS, FEWEST_OF_A_SIDE = 15, 3
 MOST_IMAGES = 20_000
+TARGETS = tuple(f"evaluation.decision.{key}" for key in ("sensitivity", "specificity", "confidence"))
 
 
-def load_local_data(run: FinishedRun, overrides: Iterable[str], size: Size) -> tuple[Experiment, ExperimentData]:
+def load_local_data(run: FinishedRun, overrides: Sequence[str], size: Size) -> tuple[Experiment, ExperimentData]:
     """With the run's experiment, in which these data take the place of its own."""
-    for override in (x for x in overrides if not x.startswith(("data.", "data=")) or x.startswith("data.subgroups")):
+    for override in (x for x in overrides if not x.startswith(("data.", "data=", *TARGETS)) or "subgroups=" in x):
         raise DrLabError(
-            f"'{override}' is not a setting of adapt, which takes data.root and the other keys that read labels."
+            f"'{override}' is not a setting of adapt. It takes data.root, the other keys that read labels, and "
+            f"{', '.join(TARGETS)}."
         )
-    data, classes = load_experiment({"name": "adapt"}, overrides).data, run.record.question.classes
+    evaluation, classes = run.record.question.evaluation, run.record.question.classes
+    aim = {} if any(x.startswith(TARGETS[:2]) for x in overrides) else evaluation.decision.model_dump(exclude_none=True)
+    given = load_experiment({"name": "adapt", "evaluation": {"decision": aim}}, overrides)
+    data, evaluation = given.data, evaluation.model_copy(update={"decision": given.evaluation.decision})
+    check_evaluation(Metrics(classes, evaluation))
     own = {"classes": list(classes.names), "positive": list(classes.positive) or None, "ordinal": classes.ordinal}
     for key in (key for key, value in own.items() if getattr(data, key) not in (None, value)):
         raise DrLabError(f"data.{key} must be the model's, which is {own[key]}. Rename the local labels with data.map.")
-    others: dict = {"external": {}, "also_train_on": {}, "pretrain": None, "monitor": None}
+    others: dict = {"external": {}, "also_train_on": {}, "pretrain": None, "monitor": None, "evaluation": evaluation}
     experiment = run.experiment.model_copy(update=others | {"data": data.model_copy(update=own)})
     dataset = load_data(experiment, size)
     dataset.check_images({MAIN: data})
@@ -51,7 +59,11 @@ def _check_labels(dataset: ExperimentData, were_classes_listed: bool) -> None:
 
 
 def _check_is_new(dataset: ExperimentData, run: FinishedRun) -> None:
-    """A run keeps no images, so this knows its training images only by their ids and labels."""
+    """A run keeps no images. It has their ids and labels, and since version 0.6 the digests of their files."""
+    if TRAINED_FILES in run.inventory.files:
+        rows = dataset.rows
+        if same := rows.image[rows.key.isin(run.table(TRAINED_FILES).key)].tolist():
+            raise ListedError({"Images that the run was trained on. Give others, or list these in data.exclude": same})
     trained = {
         pair
         for name in PREDICTION_TABLES[1:]

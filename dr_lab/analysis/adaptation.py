@@ -63,14 +63,17 @@ def adapt(images: LocalImages, before: Tuning, metrics: Metrics) -> Adaptation:
     local, aim = tune(images.labels, probabilities, metrics, images.groups), metrics.evaluation.decision
     share = len(images.labels) / (len(images.labels) + HALFWAY)
     calibration, rule = (old + share * (new - old) for old, new in zip(before, local, strict=True))
-    # A target rate is about this clinic, so the other clinic's threshold has no say in it.
-    tuning = Tuning(calibration, local.rule if aim.sensitivity or aim.specificity else rule)
-    return Adaptation(tuning, _fit(images, before, metrics, penalty)[0] if penalty else None)
+    if aim.sensitivity or aim.specificity:  # it is about this clinic, so the other clinic's threshold has no say in it
+        has_every_class = len(set(images.labels)) == len(metrics.classes)
+        rule = tune(images.labels, probabilities, metrics, images.groups, rule if has_every_class else before.rule).rule
+    return Adaptation(Tuning(calibration, rule), _fit(images, before, metrics, penalty)[0] if penalty else None)
 
 
 def _best_penalty(images: LocalImages, before: Tuning, metrics: Metrics) -> tuple[float | None, np.ndarray]:
     """None if no head clearly helps. With each image's probabilities, from a head that was fitted without it."""
     patients = np.unique(images.groups, return_inverse=True)[1]
+    if patients.max() + 1 < 2 * INNER_FOLDS:
+        return None, images.probabilities
     folds = np.random.default_rng(0).permutation(patients.max() + 1)[patients] % INNER_FOLDS
     losses, found = {}, {}
     for penalty in (None, *PENALTIES):

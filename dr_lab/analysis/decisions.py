@@ -116,8 +116,17 @@ def misses_allowed(patients: int, aim: Decision) -> int:
     return count - 1
 
 
-def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics, groups: np.ndarray | None = None) -> Tuning:
-    """`groups` holds each image's patient. Without it, each image is taken for one."""
+def tune(
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    metrics: Metrics,
+    groups: np.ndarray | None = None,
+    start: np.ndarray | None = None,
+) -> Tuning:
+    """`groups` holds each image's patient. Without it, each image is taken for one.
+
+    From the rule `start`, only the boundary between the positive classes and the others moves.
+    """
     classes, aim, calibration = metrics.classes, metrics.evaluation.decision, fit_calibration(labels, probabilities)
     if aim.cut_points:
         return Tuning(calibration, np.array(aim.cut_points))
@@ -125,16 +134,23 @@ def tune(labels: np.ndarray, probabilities: np.ndarray, metrics: Metrics, groups
     if not (aim.sensitivity or aim.specificity):  # a promised rate is counted on the true labels
         softening = 1 - (1 - LABEL_SOFTENING) * (rarest := targets.sum(0).min()) / (rarest + FEW_IMAGES)
         targets += softening * (recalibrated(probabilities, calibration) - targets)
+    elif len(set(classes.is_positive[labels])) < 2:
+        raise DrLabError("evaluation.decision: a target needs both positive and negative images to set a threshold on.")
     if aim.confidence:  # the bound needs independent cases, so each positive patient keeps one image
         positives = np.random.default_rng(0).permutation(np.flatnonzero(classes.is_positive[labels]))
         kept = positives if groups is None else positives[np.unique(groups[positives], return_index=True)[1]]
         targets[np.setdiff1d(positives, kept)] = 0
         aim = aim.model_copy(update={"sensitivity": 1 - misses_allowed(len(kept), aim) / len(kept)})
     if classes.ordered:
-        return Tuning(calibration, _fit_cuts(probabilities, targets, classes, _objective(metrics, aim)))
+        cuts = _fit_cuts(probabilities, targets, classes, _objective(metrics, aim))
+        if start is not None:
+            edge = np.diff(classes.is_positive[np.argsort(classes.severity)]).argmax()
+            cuts = np.concatenate([start[:edge].clip(max=cuts[edge]), cuts[[edge]], start[edge + 1 :].clip(cuts[edge])])
+        return Tuning(calibration, cuts)
     # It also needs a score that was not fitted to these cases, so then the positive classes move only as one.
-    moves = [classes.is_positive, *([] if aim.confidence else np.eye(len(classes), dtype=bool))]
-    return Tuning(calibration, _fit_offsets(probabilities, targets, moves, _objective(metrics, aim)))
+    moves = [classes.is_positive, *([] if aim.confidence or start is not None else np.eye(len(classes), dtype=bool))]
+    offsets = np.zeros(len(classes)) if start is None else start
+    return Tuning(calibration, _fit_offsets(log_of(probabilities), offsets, targets, moves, _objective(metrics, aim)))
 
 
 def validation_score(
@@ -203,10 +219,10 @@ def _fit_cuts(probabilities: np.ndarray, targets: np.ndarray, classes: Classes, 
 
 
 def _fit_offsets(
-    probabilities: np.ndarray, targets: np.ndarray, moves: list[np.ndarray], objective: Objective
+    logs: np.ndarray, offsets: np.ndarray, targets: np.ndarray, moves: list[np.ndarray], objective: Objective
 ) -> np.ndarray:
     """Coordinate ascent. Each of `moves` marks some classes whose offsets move as one."""
-    logs, offsets, best = log_of(probabilities), np.zeros(targets.shape[1]), -np.inf
+    best = -np.inf
     for _ in range(SWEEPS):
         before = best
         for members in filter(np.any, moves):

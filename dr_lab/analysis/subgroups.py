@@ -29,6 +29,11 @@ def subgroup_scores(comparison: Comparison, arm: Arm) -> pd.DataFrame:
     return pd.concat(blocks, ignore_index=True).reindex(columns=COLUMNS + GAP_COLUMNS)
 
 
+def _worst_reference_last(scores: Scores) -> tuple[bool, float]:
+    rates = [scores.names.index(scores.metrics.rate(rate)) for rate in ("sensitivity", "specificity")]
+    return bool(np.isnan(scores.estimates["tuned"].value[rates]).any()), -scores.confusions["tuned"].sum()
+
+
 def _of_column(comparison: Comparison, arm: Arm, name: str, number: int, levels: list[str]) -> pd.DataFrame:
     cells, question = comparison.scores[name][arm].cells, comparison.question
     everyone = np.concatenate([cell.groups for cell in cells[0]])
@@ -47,7 +52,7 @@ def _of_column(comparison: Comparison, arm: Arm, name: str, number: int, levels:
         values = {"subgroup": level, "metric": scored.names, "value": estimate.value, "support": estimate.support}
         tables[level] = pd.DataFrame(values | ends)
 
-    known = sorted(scores.keys() - {MISSING}, key=lambda level: (-scores[level].confusions["tuned"].sum(), level))
+    known = sorted(scores.keys() - {MISSING}, key=lambda level: (*_worst_reference_last(scores[level]), level))
     if known[1:]:
         largest = scores[known[0]].estimates["tuned"]
         # One model serves both sides, so its training set's luck counts as it does for one arm's score.

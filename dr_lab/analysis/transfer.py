@@ -12,6 +12,8 @@ from dr_lab.config.experiment import HELD_OUT
 
 # Changes smaller than these are no failure, however sure they are.
 LEAST_AUC_LOSS, LEAST_SHIFT = 0.02, 0.05
+# It has held only if the interval also rules out changes as large as these.
+LARGE_AUC_LOSS, LARGE_SHIFT = 0.05, 0.15
 Finding = Literal["held", "unclear", "failed"]
 
 
@@ -42,19 +44,21 @@ def transfer(comparison: Comparison, arm: Arm, name: str) -> Transfer:
     scores, question = comparison.scores[name][arm], comparison.question
     here, held_out = _headline(scores), _headline(_same_task(comparison, arm, name))
     loss = held_out["auc"].minus(here["auc"])
-    ranking = _finding(loss.low > 0 and loss.value > LEAST_AUC_LOSS, loss.value <= LEAST_AUC_LOSS)
+    is_large = loss.value > LEAST_AUC_LOSS
+    ranking = _finding(is_large and loss.low > 0, not is_large and loss.high <= LARGE_AUC_LOSS)
     if not scores.metrics.classes.positive:
         return Transfer(here, held_out, ranking, None)
 
     # A worse ranking lowers both rates. A threshold that has slipped trades one for the other.
     shift = here["sensitivity"].minus(held_out["sensitivity"]).minus(here["specificity"].minus(held_out["specificity"]))
-    is_large = abs(shift.value) > LEAST_SHIFT
-    threshold = _finding(is_large and not shift.low <= 0 <= shift.high, abs(shift.value) <= LEAST_SHIFT)
+    is_large, is_bounded = abs(shift.value) > LEAST_SHIFT, max(-shift.low, shift.high) <= LARGE_SHIFT
+    threshold = _finding(is_large and not shift.low <= 0 <= shift.high, not is_large and is_bounded)
     two = question.two_label_sets.get(name.partition(":")[0])
     for rate in () if two and set(two.stands_for) != set(question.classes.positive) else ("sensitivity", "specificity"):
         if wanted := getattr(question.evaluation.decision, rate):
-            target = _finding(here[rate].high < wanted, round(here[rate].value, 3) >= wanted)
-            threshold = "failed" if target == "failed" else threshold  # some other threshold always meets it
+            target = _finding(here[rate].high < wanted, here[rate].low >= wanted)
+            if target == "failed" and held_out[rate].minus(here[rate]).low > 0:
+                threshold = "failed"  # some other threshold always meets it
             return Transfer(
                 here, held_out, ranking, threshold, (rate, wanted), target, _other_rate(scores, rate, wanted)
             )

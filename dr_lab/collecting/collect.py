@@ -15,14 +15,14 @@ from dr_lab.collecting.blends import blends
 from dr_lab.collecting.cell_results import CellResult, complete_results
 from dr_lab.collecting.other_runs import members_from_other_runs
 from dr_lab.collecting.prediction_tables import prediction_tables
-from dr_lab.config.experiment import HELD_OUT, MAIN, TEST, TRAINING, VALIDATION
+from dr_lab.config.experiment import HELD_OUT, MAIN, PRETRAIN, TEST, TRAINING, VALIDATION
 from dr_lab.config.sweep import BEST
 from dr_lab.config.yaml_files import dump_experiment
 from dr_lab.data.splits import INNER_FOLDS
 from dr_lab.models.spec import weights_in
 from dr_lab.planning.plan import Plan
 from dr_lab.planning.variant import Variant
-from dr_lab.run_folder.finished import SCORED_TABLE, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
+from dr_lab.run_folder.finished import SCORED_TABLE, TRAINED_FILES, TRAINING_TABLE, VALIDATION_TABLE, FinishedRun
 from dr_lab.run_folder.records import FitSettings, RunRecord, SavedModel
 from dr_lab.strategies import Ensemble
 from dr_lab.strategies.catalogue import controls_among
@@ -37,6 +37,7 @@ def collect(plan: Plan) -> bool:
         results += best_variants(results)
     tables, record, run = prediction_tables(results), _record(plan, results), FinishedRun(plan.folder.path)
     run.set_results_aside()
+    run.write_table(TRAINED_FILES, _trained_files(plan, {*tables[TRAINING].image, *tables[VALIDATION].image}))
     for file, name in ((SCORED_TABLE, HELD_OUT), (VALIDATION_TABLE, VALIDATION), (TRAINING_TABLE, TRAINING)):
         run.write_table(file, tables.pop(name))
     run.write_table("cells.csv", pd.DataFrame(map(_cell_row, results)))
@@ -51,6 +52,13 @@ def collect(plan: Plan) -> bool:
     run.inventory.write_text("config.yaml", dump_experiment(plan.resolved))
     run.inventory.write_text("run.json", record.model_dump_json(indent=1))
     return True
+
+
+def _trained_files(plan: Plan, of_main: set[str]) -> pd.DataFrame:
+    """So that `adapt` can refuse them."""
+    rows = pd.concat([variant.dataset.rows[["set", "image", "key"]] for variant in plan.variants.values()])
+    only_trained = rows.set.isin([PRETRAIN, *plan.experiment.also_train_on])
+    return rows[only_trained | ((rows.set == MAIN) & rows.image.isin(of_main))].drop_duplicates()
 
 
 def _cell_row(result: CellResult) -> dict[str, Any]:

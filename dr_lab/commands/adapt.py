@@ -26,7 +26,7 @@ from dr_lab.reporting.methods import methods
 from dr_lab.reporting.results import Results, comparison_of
 from dr_lab.run_folder.finished import FinishedRun
 from dr_lab.run_folder.fold_ensemble import ensemble_rule
-from dr_lab.run_folder.records import AdaptationRecord, SavedModel
+from dr_lab.run_folder.records import FORMAT, AdaptationRecord, SavedModel
 
 if TYPE_CHECKING:
     from dr_lab.models.components import Components
@@ -45,7 +45,8 @@ def adapt(
 
     Args:
         run_dir: The folder of a finished run, which stays as it is.
-        *overrides: The keys of `data` that describe the local images, such as "data.root=clinic".
+        *overrides: The keys of `data` that describe the local images, such as "data.root=clinic". They may
+            also set a target, such as "evaluation.decision.sensitivity=0.9".
         out: A new folder for the adapted model and its report. `predict` and `export` open it.
         strategy: The strategy, as the experiment names it. By default it is the one with the highest held-out score.
         backbone: The backbone or blend, with the same default.
@@ -77,7 +78,7 @@ def adapt(
     from dr_lab.adapting import saving
 
     images, components = _local_images(source, folds, network, dataset.rows)
-    metrics = Metrics(question.classes, question.evaluation)
+    metrics = Metrics(question.classes, experiment.evaluation)
     before = Tuning(np.mean([fold.calibration for fold in folds], 0), ensemble_rule(folds))
     predictions, final = evaluation.cross_fitted(images, before, metrics), adaptation.adapt(images, before, metrics)
     about = AdaptationRecord(
@@ -89,6 +90,7 @@ def adapt(
     )
     record = source.record.model_copy(
         update={
+            "format": FORMAT,
             "question": evaluation.question_of(metrics, question.variant),
             "experiment": experiment,
             "data_fingerprint": dataset.fingerprint,

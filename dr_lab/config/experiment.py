@@ -72,6 +72,11 @@ class Experiment(Section):
         pretraining = {PRETRAIN: self.pretrain.data} if self.pretrain else {}
         return {MAIN: self.data, **self.external, **self.also_train_on, **pretraining}
 
+    @property
+    def subgroup_columns(self) -> list[str]:
+        """Of the sets that are scored."""
+        return list(dict.fromkeys(x for data in (self.data, *self.external.values()) for x in data.subgroup_cuts))
+
     def finetunes(self, backbone: Backbone) -> bool:
         return self.training.mode == "finetune" and not (backbone.frozen or backbone.embeddings)
 

@@ -17,6 +17,10 @@ def shares_patients(data: Data, other: Data) -> bool:
     for said in (data.same_patients, other.same_patients):
         if said is not None:
             return said
+    return _have_one_source(data, other)
+
+
+def _have_one_source(data: Data, other: Data) -> bool:
     return any(getattr(data, key) and getattr(data, key) == getattr(other, key) for key in ("root", "labels", "images"))
 
 
@@ -35,7 +39,14 @@ def without_overlap(
     for name, manifest in list(manifests.items())[1:]:
         others, in_set = rows[(rows.set == MAIN) | (is_external & (name in (PRETRAIN, *added)))], rows[rows.set == name]
         data = blocks.get(name)
-        same = others.set.isin([other for other in blocks if data and shares_patients(data, blocks[other])])
+        # `same_patients: false` is about the main set, so it cannot part two other sets from one source.
+        same = others.set.isin(
+            [
+                other
+                for other, block in blocks.items()
+                if data and (shares_patients(data, block) or (other != MAIN and _have_one_source(data, block)))
+            ]
+        )
         known = in_set.picture.isin(others.picture) | in_set.patient_key.isin(others.patient_key[same].dropna())
         shared = in_set.group.isin(in_set.group[known])
         if shared.all():

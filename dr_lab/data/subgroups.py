@@ -24,7 +24,7 @@ class Subgroups:
 def subgroups_of(cells: pd.Series, where: pd.Series, column: str, cuts: list[float]) -> Subgroups:
     """`where` names each row. Without `cuts`, numbers are cut into thirds."""
     words = cells.fillna("").map(normal).str.rstrip(".")
-    known = words[~words.isin(_MISSING_WORDS)]
+    known = words[~words.isin(_MISSING_WORDS) | (words.eq("-") & words.eq("+").any())]
     if known.empty:
         raise DrLabError(f"subgroups: the column '{column}' is empty. Name another.")
     with_points = known.str.replace(r"(?<=\d),(?!\d{3}$)", ".", regex=True)  # 1,234 could be either, so it is neither
@@ -38,7 +38,7 @@ def subgroups_of(cells: pd.Series, where: pd.Series, column: str, cuts: list[flo
         faults.raise_if_any()
         return Subgroups(_with_missing(_binned(numbers, cuts or _thirds(numbers)), cells.index), numbers)
     # Each level is spelt as it most often is, and 1.0 is 1.
-    keys = known.mask(numbers.notna(), numbers.map("{:g}".format))
+    keys = known.mask(numbers.notna(), numbers.map("{:.15g}".format))
     if keys.nunique() > MOST_LEVELS:
         raise DrLabError(
             f"subgroups: the column '{column}' has {keys.nunique():,} different values, and the limit is "

@@ -20,6 +20,7 @@ from dr_lab.models.encoder import Encoder
 from dr_lab.models.features import FLIPPED_AXES, FeatureCache
 from dr_lab.models.heads import ClassificationHead
 from dr_lab.models.spec import Model, Network, networks_in
+from dr_lab.standalone.decisions import SMALLEST_PROBABILITY
 
 TIE_BREAK = 1e-3
 IMAGES_AT_ONCE = 4096
@@ -99,9 +100,11 @@ class Predictor(nn.Module):
             functional.pad(self.from_features(member, features_of), (0, 1), value=1)[:, columns]
             for member, columns in zip(model.members, model.columns, strict=True)
         ]
-        if model.how != "mean":
-            product = functools.reduce(torch.mul, members)
-            return product if model.how == "product" else product / product.sum(1, keepdim=True)
+        if model.how == "product":
+            return functools.reduce(torch.mul, members)
+        if model.how == "normalised_product":  # the correction was fitted to probabilities with this floor
+            product = members[0].clamp(min=SMALLEST_PROBABILITY) * members[1]
+            return product / product.sum(1, keepdim=True)
         return functools.reduce(torch.add, map(torch.mul, members, model.weights)) / sum(model.weights)
 
     def _of_view(self, network: Network, features: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """The report of `dr-lab adapt`."""
 
 import numpy as np
+import pandas as pd
 
 from dr_lab.analysis.adaptation import HALFWAY
 from dr_lab.analysis.comparison import Arm, Comparison
+from dr_lab.analysis.formulas import two_by_two
 from dr_lab.analysis.registry import metric_of
 from dr_lab.base.console import counted
-from dr_lab.config.experiment import MAIN
+from dr_lab.config.experiment import HELD_OUT, MAIN
 from dr_lab.reporting import answer, caveats
 from dr_lab.reporting.display_names import backbone_name, metric_name, number, span, strategy_name
 from dr_lab.reporting.methods import tuning_aim
@@ -30,7 +32,7 @@ def write_report(folder: FinishedRun, comparison: Comparison) -> dict:
     text = {
         "recommendation": conclusion(comparison),
         "warnings": warnings_of(record, comparison),
-        "details": [f"{_what_changed(adaptation)} {ONLY_HERE}"],
+        "details": [f"{_what_changed(adaptation, comparison)} {ONLY_HERE}"],
         "definitions": [
             "Unadapted is the model as it was trained. Adapted scores each local image under an adaptation that did "
             "not see it, and so with four fifths of the labels. The saved model has used all of them.",
@@ -54,26 +56,47 @@ def _adapted(comparison: Comparison) -> Arm:
 
 
 def conclusion(comparison: Comparison) -> list[str]:
+    """The aim comes first, since meeting a target may well cost some of the metric."""
     arm, metrics, metric = _adapted(comparison), comparison.metrics, comparison.question.metric
     before, after = (comparison.rows_of(comparison.summary, arm._replace(strategy=x)) for x in (UNADAPTED, ADAPTED))
-    gain, title = comparison.rows_of(comparison.verdicts, arm).loc[metric], metric_name(metric, metrics)
-    first = {
-        "better": f"Adapting improves the {title} at this clinic.",
-        "worse": f"Adapting makes the {title} worse at this clinic, so keep the original model.",
-        "equivalent": f"Adapting leaves the {title} as it was.",
-        "undecided": f"These images cannot tell whether adapting improves the {title}.",
-    }[gain.verdict]
     rates = [
         f"the {metric_name(rate, metrics)} from {number(before.value[rate])} to {number(after.value[rate])} "
         f"({span(after.low[rate], after.high[rate])})"
         for rate in map(metrics.rate, ("sensitivity", "specificity"))
+        if not np.isnan(after.value[rate])
     ]
-    return [
-        first,
+    aim, moves = _aim(comparison, before, after), [f"Adapting moves {', and '.join(rates)}."] * bool(rates)
+    gain, title = comparison.rows_of(comparison.verdicts, arm).loc[metric], metric_name(metric, metrics)
+    if np.isnan(gain.difference):
+        return [*aim, f"The {title} is undefined, because these images lack some class.", *moves]
+    verdict = {
+        "better": f"Adapting improves the {title} at this clinic.",
+        "worse": f"Adapting makes the {title} worse at this clinic{'' if aim else ', so keep the original model'}.",
+        "equivalent": f"Adapting leaves the {title} as it was.",
+        "undecided": f"These images cannot tell whether adapting improves the {title}.",
+    }[gain.verdict]
+    size = (
         f"It goes from {number(before.value[metric])} to {answer.with_interval(after.loc[metric])}, a difference of "
-        f"{answer.difference_of(gain)}.",
-        f"Adapting moves {rates[0]}, and {rates[1]}.",
-    ]
+        f"{answer.difference_of(gain)}."
+    )
+    return [*aim, *moves, verdict, size] if aim else [verdict, size, *moves]
+
+
+def _aim(comparison: Comparison, before: pd.DataFrame, after: pd.DataFrame) -> list[str]:
+    aim, scores = comparison.question.evaluation.decision, comparison.scores[HELD_OUT]
+    for rate in ("sensitivity", "specificity"):
+        if target := getattr(aim, rate):
+            was, now = (
+                "meets" if round(x.value[rate], 3) >= target else "misses" if x.high[rate] < target else "may miss"
+                for x in (before, after)
+            )
+            return [f"The original model {was} the target {rate} of {target:g} here, and the adapted one {now} it."]
+    if not aim.cost_ratio:
+        return []
+    arms = (_adapted(comparison)._replace(strategy=name) for name in (UNADAPTED, ADAPTED))
+    tables = (two_by_two(scores[arm].confusions["tuned"], comparison.question.classes.is_positive) for arm in arms)
+    old, new = (100 * (aim.cost_ratio * x[1, 0] + x[0, 1]) / x.sum() for x in tables)
+    return [f"Adapting moves the cost of the errors from {old:.1f} to {new:.1f} false positives in 100 images."]
 
 
 def warnings_of(record: RunRecord, comparison: Comparison) -> list[str]:
@@ -85,12 +108,10 @@ def warnings_of(record: RunRecord, comparison: Comparison) -> list[str]:
     ]
 
 
-def _what_changed(adaptation: AdaptationRecord) -> str:
-    if adaptation.has_head:
-        return (
-            "The saved model has new thresholds, a new calibration, and a small head that corrects its probabilities."
-        )
-    return "The saved model has new thresholds and a new calibration. A new head did not clearly help, so it has none."
+def _what_changed(adaptation: AdaptationRecord, comparison: Comparison) -> str:
+    thresholds = "the same fixed cut points" if comparison.question.evaluation.decision.cut_points else "new thresholds"
+    head = "A small head corrects its probabilities" if adaptation.has_head else "No new head clearly helped"
+    return f"The saved model has a new calibration and {thresholds}. {head}."
 
 
 def _what_labels_buy(adaptation: AdaptationRecord, comparison: Comparison) -> list[ReportSection]:
@@ -118,7 +139,7 @@ def _what_labels_buy(adaptation: AdaptationRecord, comparison: Comparison) -> li
     for size in adaptation.labels_buy:
         before, after = (np.array(x, float).reshape(-1, len(names)) for x in (size.unadapted, size.adapted))
         gains = (after - before)[:, 0]
-        losses = f"{(metric_of(names[0]).sign * gains < 0).sum()} of {len(gains)}"
+        losses = f"{(metric_of(names[0]).sign * gains < 0).sum()} of {np.isfinite(gains).sum()}"
         refused = f"{size.refused} more had too few positives" * bool(size.refused)
         scores = [_spread(before[:, 0]), _spread(after[:, 0]), _spread(gains, signed=True), TableEntry(losses, refused)]
         table.rows.append([TableEntry(str(size.labels), order=size.labels), *scores, *map(_spread, after.T[1:])])
@@ -126,7 +147,7 @@ def _what_labels_buy(adaptation: AdaptationRecord, comparison: Comparison) -> li
 
 
 def _spread(values: np.ndarray, signed: bool = False) -> TableEntry:
-    if not len(values) or np.isnan(values).any():
+    if not len(values := values[np.isfinite(values)]):
         return TableEntry("undefined")
     low, high = np.quantile(values, (0.1, 0.9))
     return TableEntry(number(values.mean(), signed), span(low, high, signed), values.mean())
@@ -136,7 +157,8 @@ def methods(record: RunRecord, comparison: Comparison) -> str:
     adaptation, data, aim = record.adaptation, record.audit["sets"][MAIN], comparison.question.evaluation.decision
     assert adaptation
     counts = ", ".join(f"{name}: {count:,}" for name, count in data["counts"].items())
-    moved = "The calibration" if aim.sensitivity or aim.specificity else "The calibration and the thresholds"
+    others = "any other thresholds" if aim.sensitivity or aim.specificity else "the thresholds"
+    moved = "The calibration" + f" and {others}" * (not aim.cut_points)
     return " ".join(
         [
             f"We adapted the model on {data['images']:,} local images ({counts}), with "

@@ -8,7 +8,7 @@ import pandas as pd
 from dr_lab.analysis.comparison import ARM, Arm, Comparison
 from dr_lab.analysis.registry import metric_of
 from dr_lab.analysis.statistics import MULTIPLES
-from dr_lab.config.experiment import BASELINE, HELD_OUT
+from dr_lab.config.experiment import BASELINE, HELD_OUT, TEST
 from dr_lab.reporting.display_names import (
     arm_name,
     backbone_name,
@@ -265,7 +265,8 @@ def on_other_sets(comparison: Comparison, chosen: Arm) -> list[str]:
             title, row = metric_name(metric, comparison.scores[name][chosen].metrics), rows.loc[metric]
             score = f"{number(row.value)} ({span(row.low, row.high)})"
             first = f"{capitalised(arm)} reaches {score} in {title} on {set_name(name)}."
-        paragraphs.append(" ".join([first, *describe_transfer(found)]))
+        can_adapt = not comparison.question.of_given_models and name.partition(":")[0] != TEST
+        paragraphs.append(" ".join([first, *describe_transfer(found, can_adapt)]))
     return paragraphs
 
 

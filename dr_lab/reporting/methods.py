@@ -277,8 +277,9 @@ def _scoring(folder: FinishedRun, comparison: Comparison) -> list[str]:
         "and for cases too rare to be in the sample.",
         WILSON,
         *curve_sentences(metrics),
-        f"We described the cohort by {listed(subgroups, len(subgroups))}, and computed the metrics in each subgroup."
-        if (subgroups := list(folder.experiment.data.subgroup_cuts))
+        f"We described the cohort by {listed(subgroups, len(subgroups))}, and compared each subgroup with the largest "
+        "one, under the same thresholds, with a correction for the number of subgroups."
+        if (subgroups := folder.experiment.subgroup_columns)
         else "",
         "The primary comparison was of each strategy with plain training, both tuned, "
         f"on held-out {metric_name(question.metric, metrics)}, "

@@ -7,11 +7,14 @@ from dr_lab.analysis.transfer import Interval, Transfer, transfer
 from dr_lab.config.experiment import HELD_OUT
 from dr_lab.reporting.display_names import number, span
 
-TARGET = {"held": "held", "unclear": "was missed, though that could be chance", "failed": "was missed"}
-RANKING = {"held": "The ranking holds", "unclear": "The ranking may be worse", "failed": "The ranking is worse"}
+RANKING = {
+    "held": "The ranking holds",
+    "unclear": "These images cannot tell whether the ranking holds",
+    "failed": "The ranking is worse",
+}
 THRESHOLD = {
     "held": "The threshold carries over.",
-    "unclear": "The threshold may have slipped.",
+    "unclear": "It is unclear whether the threshold carries over.",
     "failed": "The threshold does not carry over.",
 }
 
@@ -26,7 +29,7 @@ def _shown(interval: Interval) -> str:
     return f"{number(interval.value)} ({span(interval.low, interval.high)})"
 
 
-def describe_transfer(found: Transfer) -> list[str]:
+def describe_transfer(found: Transfer, can_adapt: bool = True) -> list[str]:
     here, before = found.here, {name: number(x.value) for name, x in found.held_out.items()}
     if np.isnan(here["auc"].value):
         return ["That set lacks some class, so it cannot show whether the ranking or the threshold holds."]
@@ -38,15 +41,19 @@ def describe_transfer(found: Transfer) -> list[str]:
         f"Its sensitivity there is {_shown(here['sensitivity'])} and its specificity {_shown(here['specificity'])}, "
         f"against {before['sensitivity']} and {before['specificity']} on the held-out images."
     ]
-    if found.aim and found.target:
-        sentences.append(f"The target {found.aim[0]} of {found.aim[1]:g} {TARGET[found.target]}.")
+    is_missed = found.aim and round(here[found.aim[0]].value, 3) < found.aim[1]
+    if found.aim:
+        doubt = ", though that could be chance" * (found.target == "unclear")
+        sentences.append(
+            f"The target {found.aim[0]} of {found.aim[1]:g} was {'missed' if is_missed else 'met'}{doubt}."
+        )
     sentences += [ranking, THRESHOLD[found.threshold]]
-    if found.aim and found.target != "held":
+    if found.aim and is_missed:
         other = "specificity" if found.aim[0] == "sensitivity" else "sensitivity"
         sentences.append(
             f"One that met the target there would give a {other} of about {found.other_rate_at_target:.2f}."
         )
-    if found.threshold == "failed":
+    if found.threshold == "failed" and can_adapt:
         limit = ", but no threshold can repair the ranking" * (found.ranking == "failed")
         sentences.append(f"`dr-lab adapt` can set a new threshold from a few local labels{limit}.")
     return sentences

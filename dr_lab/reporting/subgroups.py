@@ -59,12 +59,13 @@ def gap_sentences(comparison: Comparison, arm: Arm, scores: pd.DataFrame) -> lis
             f"{number(row.value - row.gap)} for {row.against} (gap {span(row.gap_low, row.gap_high, True)})"
             for row in rows[rows.metric.isin(list(titles)) & (rows.p < ALPHA)].itertuples()
         ]
-        columns = listed(list(rows.column.unique()))
-        sentences.append(
-            f"On {set_name(name)}, {'; '.join(gaps)}."
-            if gaps
-            else f"On {set_name(name)}, no gap by {columns} is beyond chance."
-        )
+        shown = rows[rows.metric.isin(list(titles))]
+        tested = list(shown.column[shown.p.notna()].unique())
+        if tested:
+            found = "; ".join(gaps) or f"no gap by {listed(tested)} is shown to be beyond chance"
+            sentences.append(f"On {set_name(name)}, {found}.")
+        if len(tested) < shown.column.nunique() or shown.p[shown.against.notna()].isna().any():
+            sentences.append(f"Some gaps on {set_name(name)} cannot be tested, for lack of images of some class.")
     return sentences
 
 
@@ -78,8 +79,8 @@ def subgroup_section(
         header = [text for title in titles.values() for text in (title, f"gap in {title}")]
         caption = (
             f"Scores of {arm_name(arm, comparison)} in each subgroup of {set_name(name)}, tuned. All subgroups share "
-            "the thresholds. Each gap is from the column's largest subgroup, and its interval allows for the number of "
-            "subgroups. This comparison is exploratory."
+            "the thresholds. Each gap is from the column's largest subgroup that has both rates, and its interval "
+            "allows for the number of subgroups. This comparison is exploratory."
         )
         table = ReportTable(
             f"subgroups_{index}", caption, ["column", "subgroup", *header, *(metric_name(x, metrics) for x in plain)]

@@ -29,11 +29,13 @@ SCORED_TABLE = "predictions.csv"
 VALIDATION_TABLE = "validation_predictions.parquet"
 TRAINING_TABLE = "training_predictions.parquet"
 PREDICTION_TABLES = (SCORED_TABLE, VALIDATION_TABLE, TRAINING_TABLE)
+TRAINED_FILES = "training_files.parquet"
 REPORTED_FILES = ("summary.csv", "verdicts.csv", "backbones.csv", "subgroups.csv", "report.html")
 EXPLAINED_FILES = ("errors.html", "errors.csv", "label_candidates.csv")  # which users may edit
 RESULT_FILES = (
     *PREDICTION_TABLES,
     *REPORTED_FILES,
+    TRAINED_FILES,
     *("cells.csv", "history.csv", "config.yaml", "run.json", "models.json"),
     *(f"audit/{name}.csv" for name in ("duplicates", "doubtful", "left_out")),
 )

@@ -103,7 +103,7 @@ def _of_scores(study: Study) -> dict[str, Answer]:
     }
     if study.external:
         sets = listed(study.external, len(study.external))
-        answers["12d"] = "both", f"The sets were scored apart ({sets}). Differences between them were not tested."
+        answers["12d"] = "both", f"Each set ({sets}) was compared with the held-out images, but not with other sets."
         answers["16"] = (
             "both",
             "The tables give each set's prevalence. Add how the settings, patients and labels differ.",
@@ -145,9 +145,9 @@ def _of_training(study: Study, experiment: Experiment) -> dict[str, Answer]:
         sets = listed(further, len(further))
         answers["5a"] = "you", f"Include the sets that were only trained on: {sets}."
         answers["16"] = "both", f"The methods give each set's classes. Say how the sets differ, including {sets}."
-    if subgroups := list(experiment.data.subgroup_cuts):
+    if subgroups := experiment.subgroup_columns:
         by = listed(subgroups, len(subgroups))
         answers["14"] = "both", f"Performance was compared by {by}. Say why, and what you did about any difference."
-        answers["20b"] = "both", f"The table tables/cohort describes the patients by {by}. Add dates and treatments."
+        answers["20b"] = "both", f"The cohort tables describe the patients by {by}. Add dates and treatments."
         answers["23a"] = "the run", f"The tables give 95% confidence intervals, also by {by}."
     return answers

@@ -68,6 +68,7 @@ def external_sets(record: RunRecord) -> Iterator[str]:
             f"Each model scored {listed(others)} with the thresholds and calibration from its own validation images, "
             "and we averaged the models' scores."
         )
+        yield "We compared those scores with the held-out ones as independent samples, by combining their intervals."
         if how := record.experiment.inference.folds:
             yield {
                 "ensemble": "We also scored the mean of the folds' probabilities, under the mean of their thresholds.",
