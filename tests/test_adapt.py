@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -22,8 +21,10 @@ from dr_lab.analysis import adaptation
 from dr_lab.analysis.adaptation import Adaptation
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.config.evaluation import Evaluation
+from dr_lab.models.spec import networks_in
 from dr_lab.run_folder.finished import FinishedRun
 from tests.helpers import cli, experiment, of, probabilities, saved, write_dataset
+from tests.test_saved_run import SAVED, write_backbone
 
 
 def kappa(model, images):
@@ -181,7 +182,8 @@ def test_a_few_images_of_an_added_training_set_are_refused(tiny, local, tmp_path
 
 @pytest.mark.slow
 def test_a_run_of_the_first_format_is_adapted(tmp_path):
-    run = dr_lab.report(shutil.copytree(Path(__file__).parent / "saved_run", tmp_path / "run")).path
+    run = dr_lab.report(shutil.copytree(SAVED, tmp_path / "run")).path
+    write_backbone(FinishedRun(run).weights(networks_in(FinishedRun(run).models[0].model)[0].backbone))
     names = FinishedRun(run).record.question.classes.names
     root = write_dataset(tmp_path / "local", [16] * len(names), seed=3)
     table = pd.read_csv(root / "labels.csv")
