@@ -25,8 +25,8 @@ def adapted_model(folds: list[SavedModel], final: Adaptation, components: Compon
         key = digest(content := components.head_of(layer, classes, "linear").to_bytes())
         write_bytes(out.weights(key), content)
         head = networks_in(folds[0].model)[0].model_copy(update={"head": key, "inference": Inference()})
-        columns = [list(range(classes))] * 2
-        model = Combination(how="normalised_product", members=[model, head], columns=columns, weights=[1, 1])
+        columns, powers = [list(range(classes))] * 2, [correction.scale, 1]
+        model = Combination(how="normalised_product", members=[model, head], columns=columns, weights=powers)
     return SavedModel(
         **folds[0].arm._replace(strategy=ADAPTED)._asdict(),
         seed=folds[0].seed,

@@ -4,6 +4,7 @@ A few labels are noisy, so everything is drawn towards what the model had. docs/
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from threadpoolctl import threadpool_limits
 
-from dr_lab.analysis.decisions import Tuning, decide, tune
+from dr_lab.analysis.decisions import Tuning, decide, tune, validation_score
 from dr_lab.analysis.metrics import Metrics
 from dr_lab.standalone.decisions import log_of, recalibrated
 
@@ -34,13 +35,14 @@ class LocalImages:
 
 @dataclass(frozen=True)
 class Correction:
-    """A linear head, whose outputs are added to the model's log probabilities."""
+    """A linear head, whose outputs are added to the model's scaled log probabilities."""
 
+    scale: float
     weights: np.ndarray  # of shape (classes, features)
     biases: np.ndarray
 
     def __call__(self, images: LocalImages) -> np.ndarray:
-        return softmax(log_of(images.probabilities) + images.features @ self.weights.T + self.biases, 1)
+        return softmax(self.scale * log_of(images.probabilities) + images.features @ self.weights.T + self.biases, 1)
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,27 @@ class Adaptation:
 
 @threadpool_limits.wrap(limits=1, user_api="blas")  # on such small matrices, threads can cost 30 times the time
 def adapt(images: LocalImages, before: Tuning, metrics: Metrics) -> Adaptation:
-    penalty, probabilities = _best_penalty(images, before, metrics)
-    local, aim = tune(images.labels, probabilities, metrics, images.groups), metrics.evaluation.decision
-    share = len(images.labels) / (len(images.labels) + HALFWAY)
-    calibration, rule = (old + share * (new - old) for old, new in zip(before, local, strict=True))
+    labels, share = images.labels, len(images.labels) / (len(images.labels) + HALFWAY)
+    plain = _moved(before, share, images, metrics)
+    penalty, unseen = _best_penalty(images, before, metrics)
+    if penalty:
+        # A head gives calibrated probabilities, on a scale that the old thresholds know nothing of.
+        rule = _moved(before, 1, replace(images, probabilities=unseen), metrics).rule
+        tuning = Tuning(np.eye(len(before.calibration))[0], rule)
+        to_beat = validation_score(labels, images.probabilities, metrics, plain)
+        if validation_score(labels, unseen, metrics, tuning) > to_beat:
+            return Adaptation(tuning, _fit(images, before, metrics, penalty))
+    return Adaptation(plain)
+
+
+def _moved(before: Tuning, share: float, images: LocalImages, metrics: Metrics) -> Tuning:
+    """By this share of the way to the tuning that these images alone would give."""
+    local, aim = partial(tune, images.labels, images.probabilities, metrics, images.groups), metrics.evaluation.decision
+    calibration, rule = (old + share * (new - old) for old, new in zip(before, local(), strict=True))
     if aim.sensitivity or aim.specificity:  # it is about this clinic, so the other clinic's threshold has no say in it
         has_every_class = len(set(images.labels)) == len(metrics.classes)
-        rule = tune(images.labels, probabilities, metrics, images.groups, rule if has_every_class else before.rule).rule
-    return Adaptation(Tuning(calibration, rule), _fit(images, before, metrics, penalty)[0] if penalty else None)
+        rule = local(rule if has_every_class else before.rule).rule
+    return Tuning(calibration, rule)
 
 
 def _best_penalty(images: LocalImages, before: Tuning, metrics: Metrics) -> tuple[float | None, np.ndarray]:
@@ -77,19 +92,17 @@ def _best_penalty(images: LocalImages, before: Tuning, metrics: Metrics) -> tupl
     folds = np.random.default_rng(0).permutation(patients.max() + 1)[patients] % INNER_FOLDS
     losses, found = {}, {}
     for penalty in (None, *PENALTIES):
-        found[penalty], calibrated = np.empty((2, *images.probabilities.shape))
-        for fold in np.unique(folds):
-            correction, calibration = _fit(images[folds != fold], before, metrics, penalty)
-            found[penalty][folds == fold] = correction(images[folds == fold])
-            calibrated[folds == fold] = recalibrated(found[penalty][folds == fold], calibration)
-        losses[penalty] = np.bincount(patients, -log_of(calibrated)[np.arange(len(folds)), images.labels])
+        found[penalty] = np.empty(images.probabilities.shape)
+        for fold in range(INNER_FOLDS):
+            found[penalty][folds == fold] = _fit(images[folds != fold], before, metrics, penalty)(images[folds == fold])
+        losses[penalty] = np.bincount(patients, -log_of(found[penalty])[np.arange(len(folds)), images.labels])
     best = min(PENALTIES, key=lambda penalty: losses[penalty].sum())
     gains = losses[None] - losses[best]
     helps = gains.mean() > CLEAR_GAIN * gains.std() / np.sqrt(len(gains) - 1)
-    return (best, found[best]) if helps else (None, images.probabilities)
+    return best if helps else None, found[best]
 
 
-def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float | None) -> tuple[Correction, np.ndarray]:
+def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float | None) -> Correction:
     """A head together with a calibration, so that the head need not learn what that can. Without a penalty, it is 0."""
     classes, count = metrics.classes, len(metrics.classes)
     # For grades, one score that moves them all up or down needs far fewer labels than one for each.
@@ -112,5 +125,5 @@ def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float |
 
     bounds = [(0.05, None)] + [(None, None)] * (len(start) - 1)
     fit = minimize(loss_and_slope, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x
-    weights = weights_in(fit) / length / fit[0] if penalty else np.zeros((count, len(centre)))
-    return Correction(weights, -weights @ centre), fit[: count + 1]
+    weights = weights_in(fit) / length if penalty else np.zeros((count, len(centre)))
+    return Correction(float(fit[0]), weights, fit[1 : count + 1] - weights @ centre)

@@ -103,7 +103,7 @@ class Predictor(nn.Module):
         if model.how == "product":
             return functools.reduce(torch.mul, members)
         if model.how == "normalised_product":  # the correction was fitted to probabilities with this floor
-            product = members[0].clamp(min=SMALLEST_PROBABILITY) * members[1]
+            product = members[0].clamp(min=SMALLEST_PROBABILITY) ** model.weights[0] * members[1]
             return product / product.sum(1, keepdim=True)
         return functools.reduce(torch.add, map(torch.mul, members, model.weights)) / sum(model.weights)
 

@@ -81,7 +81,7 @@ class Combination(BaseModel, frozen=True):
     how: Literal["mean", "product", "normalised_product"]
     members: list["Network | Combination"]
     columns: list[list[int]]  # for each member and class, the member's column, or -1 if it has none
-    weights: list[float]
+    weights: list[float]  # in a normalised product, the first is the model's exponent
 
 
 Model = Network | Combination

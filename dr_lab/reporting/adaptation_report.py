@@ -164,8 +164,9 @@ def methods(record: RunRecord, comparison: Comparison) -> str:
             f"We adapted the model on {data['images']:,} local images ({counts}), with "
             f"{tuning_aim(comparison.metrics, 'those images')}.",
             f"{moved} moved from the model's own to the local ones by the fraction n / (n + {HALFWAY}), for n labels.",
-            "A linear head on the backbone's features was added to the log probabilities if it lowered the log loss of "
-            "an inner cross-validation by more than one standard error.",
+            "Instead, a linear head on the backbone's features was added to the recalibrated log probabilities, with "
+            "thresholds of its own, if in an inner cross-validation it lowered the log loss by more than one standard "
+            "error and also improved the primary metric.",
             "That whole procedure was scored by grouped, stratified 5-fold cross-validation of the local images, "
             "repeated three times, with the folds' predictions pooled.",
             f"The model itself came from this study: {adaptation.methods}",

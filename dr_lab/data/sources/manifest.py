@@ -83,7 +83,7 @@ class Manifest:
 
 def describe_equal_ids(count: int) -> str:
     return (
-        f"{count:,} of its patient ids are also in another set. If they are the same people, its scores are too "
+        f"{count:,} of its patient ids are also in another set. If they are the same people, the scores are too "
         "optimistic. Give it `same_patients: true` to leave them out, or `same_patients: false` if the ids are equal "
         "by chance."
     )
