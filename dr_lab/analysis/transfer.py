@@ -42,7 +42,10 @@ class Transfer:
 
 def transfer(comparison: Comparison, arm: Arm, name: str) -> Transfer:
     scores, question = comparison.scores[name][arm], comparison.question
-    here, held_out = _headline(scores), _headline(_same_task(comparison, arm, name))
+    here, held_out = (
+        _headline(_in_summary(comparison, arm, name), scores),
+        _headline(_same_task(comparison, arm, name), scores),
+    )
     loss = held_out["auc"].minus(here["auc"])
     is_large = loss.value > LEAST_AUC_LOSS
     ranking = _finding(is_large and loss.low > 0, not is_large and loss.high <= LARGE_AUC_LOSS)
@@ -69,23 +72,31 @@ def _finding(has_failed: bool, has_held: bool) -> Finding:
     return "failed" if has_failed else "held" if has_held else "unclear"
 
 
-def _headline(scores: Scores) -> dict[str, Interval]:
-    estimate = scores.estimates["tuned"]
-    [low], [high] = intervals([estimate], scores.is_rate)
-    found = dict(zip(scores.names, map(Interval, estimate.value, low.clip(0), high.clip(max=1)), strict=True))
+def _in_summary(comparison: Comparison, arm: Arm, name: str) -> dict[str, Interval]:
+    return {
+        x.Index: Interval(x.value, x.low, x.high)
+        for x in comparison.rows_of(comparison.summary, arm, name).itertuples()
+    }
+
+
+def _headline(found: dict[str, Interval], scores: Scores) -> dict[str, Interval]:
     if not scores.metrics.classes.positive:
         return {"auc": found["auc"]}
     return {"auc": found["positive_auc"], "sensitivity": found["sensitivity"], "specificity": found["specificity"]}
 
 
-def _same_task(comparison: Comparison, arm: Arm, name: str) -> Scores:
+def _same_task(comparison: Comparison, arm: Arm, name: str) -> dict[str, Interval]:
     """The held-out scores, under the set's own two labels if it has them."""
     scores, question = comparison.scores[HELD_OUT][arm], comparison.question
     if not (two := question.two_label_sets.get(name.partition(":")[0])):
-        return scores
+        return _in_summary(comparison, arm, HELD_OUT)
     into = two.numbers_of(question.classes)
     cells = [[cell.merged(two.classes, into, into[cell.labels]) for cell in row] for row in scores.cells]
-    return score(cells, question.evaluation, False, folds_vary=question.folds_vary)
+    merged = score(cells, question.evaluation, False, folds_vary=question.folds_vary)
+    [low], [high] = intervals([merged.estimates["tuned"]], merged.is_rate)
+    return dict(
+        zip(merged.names, map(Interval, merged.estimates["tuned"].value, low.clip(0), high.clip(max=1)), strict=True)
+    )
 
 
 def _other_rate(scores: Scores, rate: str, wanted: float) -> float:

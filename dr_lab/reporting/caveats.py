@@ -27,7 +27,7 @@ from dr_lab.strategies.catalogue import by_reason
 STRONG_SHORTCUT_AUC = 0.8
 FEW_CASES = 30  # under which a 95% interval of a sensitivity near 0.8 is wider than ±0.14
 FEWEST_LOST = 5
-ASK_FOR_CONFIDENCE = " To reach it with a margin, add `confidence: 0.95` to evaluation.decision."
+ASK_FOR_CONFIDENCE = " To reach it with a margin, set evaluation.decision.confidence to 0.95."
 
 
 def warnings_of(record: RunRecord, comparison: Comparison, cells: pd.DataFrame) -> list[str]:

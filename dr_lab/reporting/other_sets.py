@@ -55,5 +55,5 @@ def describe_transfer(found: Transfer, can_adapt: bool = True) -> list[str]:
         )
     if found.threshold == "failed" and can_adapt:
         limit = ", but no threshold can repair the ranking" * (found.ranking == "failed")
-        sentences.append(f"`dr-lab adapt` can set a new threshold from a few local labels{limit}.")
+        sentences.append(f"The command dr-lab adapt can set a new threshold from a few local labels{limit}.")
     return sentences

@@ -55,7 +55,7 @@ def gap_sentences(comparison: Comparison, arm: Arm, scores: pd.DataFrame) -> lis
     for name, rows in scores.groupby("set", sort=False):
         titles = _shown_metrics(comparison, arm, name)
         gaps = [
-            f"the {titles[row.metric]} is {number(row.value)} for {row.column} {row.subgroup}, against "
+            f"the {titles[row.metric]} is {number(row.value)} where {row.column} is {row.subgroup}, against "
             f"{number(row.value - row.gap)} for {row.against} (gap {span(row.gap_low, row.gap_high, True)})"
             for row in rows[rows.metric.isin(list(titles)) & (rows.p < ALPHA)].itertuples()
         ]
@@ -80,7 +80,8 @@ def subgroup_section(
         caption = (
             f"Scores of {arm_name(arm, comparison)} in each subgroup of {set_name(name)}, tuned. All subgroups share "
             "the thresholds. Each gap is from the column's largest subgroup that has both rates, and its interval "
-            "allows for the number of subgroups. This comparison is exploratory."
+            "allows for the number of subgroups. A score is undefined if it needs a class that the subgroup lacks in "
+            "some fold. This comparison is exploratory."
         )
         table = ReportTable(
             f"subgroups_{index}", caption, ["column", "subgroup", *header, *(metric_name(x, metrics) for x in plain)]

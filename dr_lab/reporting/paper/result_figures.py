@@ -221,7 +221,7 @@ class SetFigures:
 def _cell_texts(counts: np.ndarray, room: float) -> dict[tuple[int, ...], str]:
     """Each count and its share of the row, as far as they fit a cell of this many mm."""
     decimals = int(not np.allclose(counts, counts.round()))  # a mean of 0.4 must not pass for no case at all
-    texts = {place: f"{count:,.{decimals}f}" for place, count in np.ndenumerate(counts)}
+    texts = {place: f"{count:,.{decimals if count < 100 else 0}f}" for place, count in np.ndenumerate(counts)}
     if room < LETTER * max(map(len, texts.values())):
         return {}
     shares = ratio(counts, counts.sum(1, keepdims=True))
