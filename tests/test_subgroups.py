@@ -228,3 +228,8 @@ def test_a_promised_sensitivity_is_reached_as_often_as_promised(classes):
 def test_too_few_positives_to_promise_are_refused_before_training(tiny):
     with pytest.raises(DrLabError, match="needs 29 positive patients"):
         plan_of(tiny, "evaluation.decision={sensitivity: 0.9, confidence: 0.95}")
+
+
+def test_a_sweep_cannot_vary_the_subgroups(tiny):
+    with pytest.raises(DrLabError, match="subgroups are shared"):
+        plan_of(tiny, "sweep.grid={data: [{subgroups: sex}, {subgroups: age}]}")

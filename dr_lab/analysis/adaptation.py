@@ -34,7 +34,7 @@ class LocalImages:
 
 
 @dataclass(frozen=True)
-class Correction:
+class LocalHead:
     """A linear head, whose outputs are added to the model's scaled log probabilities."""
 
     scale: float
@@ -48,7 +48,7 @@ class Correction:
 @dataclass(frozen=True)
 class Adaptation:
     tuning: Tuning
-    correction: Correction | None = None
+    correction: LocalHead | None = None
 
     def probabilities(self, images: LocalImages) -> np.ndarray:
         return self.correction(images) if self.correction else images.probabilities
@@ -102,7 +102,7 @@ def _best_penalty(images: LocalImages, before: Tuning, metrics: Metrics) -> tupl
     return best if helps else None, found[best]
 
 
-def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float | None) -> Correction:
+def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float | None) -> LocalHead:
     """A head together with a calibration, so that the head need not learn what that can. Without a penalty, it is 0."""
     classes, count = metrics.classes, len(metrics.classes)
     # For grades, one score that moves them all up or down needs far fewer labels than one for each.
@@ -126,4 +126,4 @@ def _fit(images: LocalImages, before: Tuning, metrics: Metrics, penalty: float |
     bounds = [(0.05, None)] + [(None, None)] * (len(start) - 1)
     fit = minimize(loss_and_slope, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x
     weights = weights_in(fit) / length if penalty else np.zeros((count, len(centre)))
-    return Correction(float(fit[0]), weights, fit[1 : count + 1] - weights @ centre)
+    return LocalHead(float(fit[0]), weights, fit[1 : count + 1] - weights @ centre)

@@ -20,7 +20,11 @@ BEST = "best"
 # One report needs one question, so what is measured cannot vary.
 _FIXED = (
     *("name", "output", "sweep", "wandb", "evaluation.metric", "evaluation.score", "evaluation.margin"),
-    *("evaluation.at_specificity", "evaluation.at_prevalence", "evaluation.per_patient", "data.subgroups"),
+    *(
+        "evaluation.at_specificity",
+        "evaluation.at_prevalence",
+        "evaluation.per_patient",
+    ),
     *("training.devices", "training.nodes", "training.accelerator"),
 )
 # A list of what W&B may see, so that a new key that holds ids or paths stays at home.
@@ -55,6 +59,9 @@ def expand_sweep(experiment: Experiment) -> dict[str, Experiment]:
             variants[next(name for name in names if name not in variants)] = experiment_of(given, "experiment")
         except DrLabError as error:
             raise DrLabError(f"sweep.grid, at {name}: {error}") from None
+    subgroups = [[data.subgroups for data in x.data_blocks.values() if data.subgroups] for x in variants.values()]
+    if subgroups.count(subgroups[0]) < len(subgroups):
+        raise DrLabError("sweep.grid: subgroups are shared by all variants, so they cannot vary. Use separate runs.")
     _check_roots(list(variants.values()))
     return variants
 
