@@ -233,3 +233,10 @@ def test_too_few_positives_to_promise_are_refused_before_training(tiny):
 def test_a_sweep_cannot_vary_the_subgroups(tiny):
     with pytest.raises(DrLabError, match="subgroups are shared"):
         plan_of(tiny, "sweep.grid={data: [{subgroups: sex}, {subgroups: age}]}")
+
+
+def test_a_set_of_healthy_images_alone_gets_no_diagnosis():
+    rng, question = np.random.default_rng(0), Question(TWO, Evaluation(metric="auc", decision={"sensitivity": 0.9}))
+    sets = predictions(rng), predictions(rng, "site").query("label == '0'")
+    [sentence] = describe_transfer(transfer(compare(pd.concat(sets), {}, question), ARM, "site"))
+    assert "lacks some class" in sentence
