@@ -59,7 +59,7 @@ def _check_labels(dataset: ExperimentData, were_classes_listed: bool) -> None:
 
 
 def _check_is_new(dataset: ExperimentData, run: FinishedRun) -> None:
-    """A run keeps no images. It has their ids and labels, and since version 0.6 the digests of their files."""
+    """A run keeps no images. It has their ids and labels, and may have the digests of their files."""
     if TRAINED_FILES in run.inventory.files:
         rows = dataset.rows
         if same := rows.image[rows.key.isin(run.table(TRAINED_FILES).key)].tolist():

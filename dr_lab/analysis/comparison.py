@@ -88,6 +88,10 @@ class Comparison:
         """The sets that are scored by image, and on the whole task."""
         return [name for name in self.scores if name.partition(":")[2] in ("", "ensemble", "median")]
 
+    def chosen(self) -> Arm:
+        """The arm that a report is about: the recommended one, or else the highest-scoring."""
+        return self.recommended() or self.ranking()[0]
+
     @staticmethod
     def rows_of(table: pd.DataFrame, arm: Arm, on: str = HELD_OUT) -> pd.DataFrame:
         """An arm's tuned rows of the summary or the verdicts, by metric."""

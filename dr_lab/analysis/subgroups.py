@@ -18,7 +18,7 @@ GAP_COLUMNS = ["against", "gap", "gap_low", "gap_high", "p"]
 
 
 def subgroup_scores(comparison: Comparison, arm: Arm) -> pd.DataFrame:
-    """Under the tuned decisions. Each gap is from the subgroup with most images, with a correction for the column."""
+    """When tuned. Each gap is from the largest subgroup that has both rates, with a correction for the column."""
     question = comparison.question
     blocks = [
         _of_column(comparison, arm, name, number, levels).assign(set=name, column=column)

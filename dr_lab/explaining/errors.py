@@ -18,8 +18,7 @@ def classes_of_set(question: Question, name: str) -> tuple[Classes, np.ndarray]:
     """The classes that a set is labelled with, and for each of the model's, its number among them."""
     if not (two := question.two_label_sets.get(name)):
         return question.classes, np.arange(len(question.classes))
-    ill = int(two.classes.is_positive.argmax())
-    return two.classes, np.where(np.isin(question.classes.names, two.stands_for), ill, 1 - ill)
+    return two.classes, two.numbers_of(question.classes)
 
 
 def sides_of(question: Question, name: str, prediction: str, label: str) -> tuple[np.ndarray, np.ndarray]:

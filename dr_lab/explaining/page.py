@@ -60,7 +60,7 @@ def errors_page(
     return render(
         "errors.html",
         title=f"dr-lab explain: {record.experiment.name}",
-        synthetic=bool(record.experiment.data.synthetic),
+        synthetic=record.is_synthetic,
         model=model,
         sets=sets,
         mapped=mapped,

@@ -151,9 +151,7 @@ def _read_run(path: Path) -> Entry:
     names = list(question.classes.names)
     outputs = Outputs("probabilities", table[[f"p_{x}" for x in names]], names, str(path))
     notes = [f"The set {x} of {name} is left out, because it has other classes." for x in question.two_label_sets]
-    return Entry(
-        rows[COLUMNS], lambda _: outputs, has_patients, notes, None, question, bool(run.experiment.data.synthetic)
-    )
+    return Entry(rows[COLUMNS], lambda _: outputs, has_patients, notes, None, question, run.record.is_synthetic)
 
 
 def defaults_from(entries: list[Entry]) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def at_chance(comparison: Comparison) -> Iterator[str]:
 
 
 def missed_targets(comparison: Comparison, arm: Arm | None = None) -> Iterator[str]:
-    arm = arm or comparison.recommended() or comparison.ranking()[0]
+    arm = arm or comparison.chosen()
     for rate in ("sensitivity", "specificity"):
         target = getattr(aim := comparison.question.evaluation.decision, rate)
         for name in comparison.whole_sets if target else ():
@@ -82,7 +82,7 @@ def missed_targets(comparison: Comparison, arm: Arm | None = None) -> Iterator[s
 
 
 def _lost_classes(comparison: Comparison) -> Iterator[str]:
-    arm = comparison.recommended() or comparison.ranking()[0]
+    arm = comparison.chosen()
     confusions = comparison.scores[HELD_OUT][arm].confusions
     before, after, totals = confusions["argmax"].diagonal(), confusions["tuned"].diagonal(), confusions["tuned"].sum(1)
     for index in np.flatnonzero((after < before / 2) & (before - after >= FEWEST_LOST)):

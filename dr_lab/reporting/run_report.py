@@ -18,7 +18,7 @@ from dr_lab.run_folder.finished import FinishedRun
 def write_report(folder: FinishedRun, comparison: Comparison) -> dict:
     """Gives what the terminal shows."""
     record, cells, history = folder.record, folder.table("cells.csv"), folder.table("history.csv")
-    page = Page(comparison, bool(folder.experiment.data.synthetic))
+    page = Page(comparison, folder.record.is_synthetic)
     page.tables |= {"effort": page.builder.effort(folder), "shortcuts": shortcut_table(record.audit)}
     page.sections += run_sections(folder, comparison)
     page.figures["learning"] = {}

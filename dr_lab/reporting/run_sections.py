@@ -10,11 +10,11 @@ from dr_lab.run_folder.finished import FinishedRun
 
 def run_sections(folder: FinishedRun, comparison: Comparison) -> list[ReportSection]:
     """It also writes the subgroups' scores, which only the report works out."""
-    sections, arm = [], comparison.recommended() or comparison.ranking()[0]
+    sections, arm = [], comparison.chosen()
     if comparison.question.subgroups:
         scores = subgroup_scores(comparison, arm)
         folder.write_table("subgroups.csv", scores.assign(**arm._asdict())[[*arm._fields, *scores]])
         sections.append(subgroup_section(comparison, arm, scores, cohort_tables(folder.record.audit)))
-    if table := ComparisonTables(comparison, bool(folder.experiment.data.synthetic)).rare_classes():
+    if table := ComparisonTables(comparison, folder.record.is_synthetic).rare_classes():
         sections.append(ReportSection("Rare classes", [], [table]))
     return sections

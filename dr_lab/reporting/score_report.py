@@ -34,7 +34,7 @@ def write_report(folder: FinishedRun, given: GivenPredictions, comparison: Compa
     warnings = [*caveats.at_chance(comparison), *_reversed(comparison), *caveats.missed_targets(comparison)]
     warnings += [*given.warnings, *caveats.few_cases(comparison, given.has_patients)]
     paragraphs = [answer.verdict_lists(comparison), answer.to_settle(comparison), [_unseen(like)]]
-    paragraphs += [answer.on_other_sets(comparison, comparison.recommended() or comparison.ranking()[0])]
+    paragraphs += [answer.on_other_sets(comparison, comparison.chosen())]
     notes = given.notes + [
         f"The scores of {name} lie outside 0 to 1, so they only rank the images. Its untuned decisions and its "
         "calibration before recalibration are undefined."
@@ -79,7 +79,7 @@ def write_report(folder: FinishedRun, given: GivenPredictions, comparison: Compa
 
 
 def _answer(comparison: Comparison) -> list[str]:
-    question, chosen = comparison.question, comparison.recommended() or comparison.ranking()[0]
+    question, chosen = comparison.question, comparison.chosen()
     metric, rivals = metric_name(question.metric, comparison.metrics), answer.primary_verdicts(comparison)
     row = comparison.rows_of(comparison.summary, chosen).loc[question.metric]
     if np.isnan(row.value):

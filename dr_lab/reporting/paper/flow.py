@@ -105,7 +105,7 @@ def _split(folder: FinishedRun, comparison: Comparison) -> list[Box]:
 
 def flow_diagram(folder: FinishedRun, comparison: Comparison) -> JournalFigure:
     flows = set_flows(folder, comparison)
-    is_synthetic = bool(folder.experiment.data.synthetic)
+    is_synthetic = folder.record.is_synthetic
     top = 1 + 2 * LINE * is_synthetic
     height = top + sum(map(_row_height, flows)) + GAP * (len(flows) - 1) + 1
 

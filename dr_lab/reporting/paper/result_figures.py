@@ -35,7 +35,7 @@ MOST_TICKS = 25
 
 
 def result_figures(comparison: Comparison, is_synthetic: bool) -> Iterator[JournalFigure]:
-    chosen = comparison.recommended() or comparison.ranking()[0]
+    chosen = comparison.chosen()
     both = dict.fromkeys([chosen, chosen._replace(strategy=comparison.question.baseline)])
     for name, stem in file_stems(comparison.whole_sets).items():
         if arms := {arm: comparison.scores[name][arm] for arm in both if arm in comparison.scores[name]}:
